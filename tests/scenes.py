@@ -1,0 +1,43 @@
+"""Seeded inputs that several test files use."""
+
+import numpy as np
+import tensorflow as tf
+
+from tf_anchors import AnchorGrid, AnchorLevel, ssd_level
+
+BAD_VALUE = (ValueError, tf.errors.InvalidArgumentError)
+CHAIN = [21, 45, 99, 153, 207, 261, 315]
+RATIOS = [(2, 0.5)] + [(2, 0.5, 3, 1 / 3)] * 3 + [(2, 0.5)] * 2
+STRIDES = [8, 16, 32, 64, 100, 300]
+MAPS = [(n, n) for n in (38, 19, 10, 5, 3, 1)]
+
+
+def ssd300_grid():
+    levels = [ssd_level(CHAIN[k : k + 2], RATIOS[k], STRIDES[k]) for k in range(6)]
+    return AnchorGrid(levels, MAPS, (300, 300))
+
+
+def random_levels(rng):
+    """Raw `(sizes, stride, offset)` levels, their maps and an image shape, none of them square."""
+    image = rng.integers(40, 200, 2)
+    levels, maps = [], []
+    for _ in range(rng.integers(1, 4)):
+        stride = rng.uniform(5, 50, 2)
+        maps.append(np.ceil(image / stride).astype(int).tolist())
+        sizes = np.exp(rng.uniform(np.log(4), np.log(220), (rng.integers(1, 5), 2)))
+        stride = [None, float(stride[0]), tuple(stride)][rng.integers(3)]
+        levels.append((sizes, stride, rng.choice([0, 0.3, 0.5])))
+    return levels, maps, image.tolist()
+
+
+def random_grid(rng):
+    levels, maps, image = random_levels(rng)
+    return AnchorGrid([AnchorLevel(*level) for level in levels], maps, image)
+
+
+def random_boxes(rng, *shape, smallest=0.01, snap=None):
+    """Boxes of all sizes, some across the border. Snapping to whole pixels makes many ties."""
+    size = np.exp(rng.uniform(np.log(smallest), 0, (*shape, 2)))
+    centre = rng.uniform(0, 1, (*shape, 2))
+    boxes = np.concatenate([centre - size / 2, centre + size / 2], -1)
+    return np.float32(np.round(boxes * snap) / snap if snap else boxes)

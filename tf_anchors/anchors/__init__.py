@@ -1,0 +1,1 @@
+"""Anchor shapes, and the grid that tiles them over an image."""

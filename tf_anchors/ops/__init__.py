@@ -1,0 +1,1 @@
+"""Free functions on tensors: boxes, matching, targets, losses and detection."""

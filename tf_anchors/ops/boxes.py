@@ -1,0 +1,193 @@
+"""Box arithmetic. Boxes are `(ymin, xmin, ymax, xmax)`, and results are float32."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import tensorflow as tf
+
+from tf_anchors.anchors.grid import AnchorGrid
+from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph
+
+BoxFormat = Literal["yxyx", "xyxy", "xywh", "cxcywh"]
+
+PRIOR_SCALING = (0.1, 0.1, 0.2, 0.2)
+"""What SSD divides `(dx, dy, dw, dh)` by."""
+
+MAX_LOG_GROWTH = math.log(1000 / 16)
+"""Decoding grows a side at most 62.5 times, the cap that Detectron uses."""
+
+_TINY = 1e-30
+
+
+def as_boxes(boxes: AnchorGrid | TensorLike, name: str = "boxes") -> tf.Tensor:
+    """A grid's boxes, or the value as a float32 `[..., 4]` tensor."""
+    if isinstance(boxes, AnchorGrid):
+        return boxes.boxes
+    tensor = as_tensor(boxes)
+    if tensor.shape.rank == 1 and tensor.shape[0] == 0:
+        return tf.reshape(tensor, [0, 4])
+    if not tensor.shape.rank or tensor.shape[-1] not in (4, None):
+        raise ValueError(f"{name} must have shape [..., 4] and a known rank, not {tensor.shape}.")
+    return tensor
+
+
+def corners(boxes: tf.Tensor) -> list[tf.Tensor]:
+    """The four columns of `[..., 4]`. Arithmetic on them avoids slow broadcasts over that axis."""
+    return tf.unstack(boxes, 4, axis=-1)
+
+
+def centre_form(boxes: tf.Tensor) -> list[tf.Tensor]:
+    """`[..., 4]` boxes as centre y, centre x, height and width, each `[...]`."""
+    ymin, xmin, ymax, xmax = corners(boxes)
+    return [(ymin + ymax) * 0.5, (xmin + xmax) * 0.5, ymax - ymin, xmax - xmin]
+
+
+def from_centres(y: tf.Tensor, x: tf.Tensor, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+    """The inverse of `centre_form`."""
+    half_y, half_x = height * 0.5, width * 0.5
+    return tf.stack([y - half_y, x - half_x, y + half_y, x + half_x], axis=-1)
+
+
+def iou(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The IoU of two sets of `corners` that broadcast. A box with no area gives 0."""
+    height = tf.nn.relu(tf.minimum(a[2], b[2]) - tf.maximum(a[0], b[0]))
+    width = tf.nn.relu(tf.minimum(a[3], b[3]) - tf.maximum(a[1], b[1]))
+    overlap = height * width
+    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    return overlap / tf.maximum(areas - overlap, _TINY)
+
+
+@op
+def pairwise_iou(a: TensorLike, b: TensorLike) -> tf.Tensor:
+    """The intersection over union of every box of `a` with every box of `b`.
+
+    Args:
+        a: `[..., M, 4]` or a grid.
+        b: `[..., N, 4]` or a grid. Leading axes broadcast.
+
+    Returns:
+        `[..., M, N]`, with 0 for a box that has no area.
+
+    >>> pairwise_iou([[0, 0, 1, 1]], [[0, 0, 1, 0.5], [2, 2, 3, 3]]).numpy().tolist()
+    [[0.5, 0.0]]
+    """
+    return run_as_graph(_pairwise_iou, as_boxes(a, "a"), as_boxes(b, "b"))
+
+
+def _pairwise_iou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    rows = [tf.expand_dims(column, -1) for column in corners(a)]
+    return iou(rows, [tf.expand_dims(column, -2) for column in corners(b)])
+
+
+@op
+def encode_boxes(
+    boxes: TensorLike, anchors: TensorLike, *, scaling: Sequence[float] = PRIOR_SCALING
+) -> tf.Tensor:
+    """The deltas that move each anchor onto its box.
+
+    Args:
+        boxes: `[..., 4]`.
+        anchors: `[..., 4]` or a grid; broadcasts against `boxes`.
+        scaling: What to divide each delta by.
+
+    Returns:
+        `[..., 4]` as `(dx, dy, dw, dh)`. A box with no area gives finite deltas.
+
+    >>> encode_boxes([0, 0.5, 1, 1.5], [0, 0, 1, 1]).numpy().tolist()
+    [5.0, 0.0, 0.0, 0.0]
+    """
+    pair = as_boxes(boxes), as_boxes(anchors, "anchors")
+    return run_as_graph(_encode, *pair, scaling=tuple(scaling))
+
+
+def _encode(boxes: tf.Tensor, anchors: tf.Tensor, *, scaling: Sequence[float]) -> tf.Tensor:
+    y, x, height, width = centre_form(boxes)
+    anchor_y, anchor_x, anchor_height, anchor_width = centre_form(anchors)
+    deltas = [
+        (x - anchor_x) / anchor_width,
+        (y - anchor_y) / anchor_height,
+        tf.math.log(tf.maximum(width / anchor_width, _TINY)),
+        tf.math.log(tf.maximum(height / anchor_height, _TINY)),
+    ]
+    return tf.stack([delta / scale for delta, scale in zip(deltas, scaling, strict=True)], -1)
+
+
+@op
+def decode_boxes(
+    deltas: TensorLike, anchors: TensorLike, *, scaling: Sequence[float] = PRIOR_SCALING
+) -> tf.Tensor:
+    """The inverse of `encode_boxes`. A side grows to at most 62.5 times its anchor's.
+
+    Args:
+        deltas: `[..., 4]` as `(dx, dy, dw, dh)`.
+        anchors: `[..., 4]` or a grid; broadcasts against `deltas`.
+        scaling: What the deltas were divided by.
+
+    Returns:
+        `[..., 4]` boxes, not clipped.
+
+    >>> decode_boxes([5, 0, 0, 0], [0, 0, 1, 1]).numpy().tolist()
+    [0.0, 0.5, 1.0, 1.5]
+    """
+    pair = as_boxes(deltas, "deltas"), as_boxes(anchors, "anchors")
+    return run_as_graph(_decode, *pair, scaling=tuple(scaling))
+
+
+def _decode(deltas: tf.Tensor, anchors: tf.Tensor, *, scaling: Sequence[float]) -> tf.Tensor:
+    dx, dy, dw, dh = (d * scale for d, scale in zip(corners(deltas), scaling, strict=True))
+    y, x, height, width = centre_form(anchors)
+    return from_centres(
+        y + dy * height,
+        x + dx * width,
+        height * tf.exp(tf.minimum(dh, MAX_LOG_GROWTH)),
+        width * tf.exp(tf.minimum(dw, MAX_LOG_GROWTH)),
+    )
+
+
+@op
+def convert_boxes(
+    boxes: TensorLike,
+    source: BoxFormat = "yxyx",
+    target: BoxFormat = "yxyx",
+    *,
+    source_shape: TensorLike = None,
+    target_shape: TensorLike = None,
+) -> tf.Tensor:
+    """Converts between box formats, and between pixels and normalised coordinates.
+
+    Args:
+        boxes: `[..., 4]`.
+        source: `"yxyx"` (this library's), `"xyxy"`, `"xywh"` (COCO) or `"cxcywh"` (YOLO).
+        target: The same choices.
+        source_shape: The image's (height, width) if `boxes` are in pixels.
+        target_shape: The image's (height, width) to get pixels.
+
+    Returns:
+        `[..., 4]`.
+
+    >>> convert_boxes([50, 0, 100, 25], "xywh", source_shape=(100, 200)).numpy().tolist()
+    [0.0, 0.25, 0.25, 0.75]
+    """
+    for name in (source, target):
+        if name not in get_args(BoxFormat):
+            raise ValueError(f"Unknown box format {name!r}. Use one of {get_args(BoxFormat)}.")
+    shapes = (as_tensor((1, 1) if s is None else s) for s in (source_shape, target_shape))
+    return run_as_graph(_convert, as_boxes(boxes), *shapes, source=source, target=target)
+
+
+def _convert(
+    boxes: tf.Tensor, before: tf.Tensor, after: tf.Tensor, *, source: str, target: str
+) -> tf.Tensor:
+    a, b, c, d = corners(boxes)
+    if source == "cxcywh":
+        boxes = from_centres(b, a, d, c)
+    elif source != "yxyx":
+        boxes = tf.stack([b, a, b + d, a + c] if source == "xywh" else [b, a, d, c], -1)
+    boxes = boxes / tf.tile(before, [2]) * tf.tile(after, [2])
+    if target == "yxyx":
+        return boxes
+    ymin, xmin, ymax, xmax = corners(boxes)
+    y, x, height, width = centre_form(boxes)
+    start = [x, y] if target == "cxcywh" else [xmin, ymin]
+    return tf.stack(start + ([xmax, ymax] if target == "xyxy" else [width, height]), -1)

@@ -1,0 +1,88 @@
+"""Greedy non-maximum suppression of all classes at once, in order of falling score.
+
+Both functions take `scores [B, n, C]`, with 0 for what is no candidate, and `boxes [B, n, 4]`.
+Both return the best K survivors of each image: their scores `[B, K]`, zero padded, and their
+places `[B, K]` in the flattened `[n, C]`. The lowest place wins a tie.
+"""
+
+import tensorflow as tf
+
+from tf_anchors.graph import Size, TensorLike, shape_of
+from tf_anchors.ops.boxes import corners, iou
+
+_TILE = 256
+
+
+def suppress_best(
+    scores: tf.Tensor, boxes: tf.Tensor, threshold: TensorLike, keep: int, width: Size
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Runs TensorFlow's kernel on the `width` best candidates. K survivors are the true K best."""
+    batch, count, classes = shape_of(scores)
+    top = tf.math.top_k(tf.reshape(scores, [batch, count * classes]), width)
+    # The kernel breaks ties in no stated order, so it gets ranks for scores: 1 for the last.
+    ranks = tf.where(top.values > 0, tf.cast(tf.range(width, 0, -1), tf.float32), 0.0)
+    places = top.indices + tf.range(batch)[:, None] * (count * classes)
+    table = tf.scatter_nd(places[..., None], ranks, [batch * count * classes])
+    kept = tf.image.combined_non_max_suppression(
+        boxes[:, :, None],
+        tf.reshape(table, [batch, count, classes]),
+        keep,
+        keep,
+        threshold,
+        score_threshold=0.5,
+        clip_boxes=False,
+    )
+    order = width - tf.cast(kept.nmsed_scores, tf.int32)  # padding points one past the end
+    values, indices = (tf.gather(tf.pad(x, [[0, 0], [0, 1]]), order, batch_dims=1) for x in top)
+    return values, indices
+
+
+def suppress_in_tiles(
+    scores: tf.Tensor, boxes: tf.Tensor, threshold: TensorLike, keep: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Works through the candidates a tile at a time, in ops that XLA, LiteRT and ONNX all have."""
+    batch, count, classes = shape_of(scores)
+    flat = tf.pad(tf.reshape(scores, [batch, count * classes]), [[0, 0], [0, _TILE]])
+    position = tf.range(count * classes + _TILE)
+    earlier = tf.range(keep + _TILE)[:, None] < tf.range(keep, keep + _TILE)  # [K + T, T]
+
+    def next_tile(flat: tf.Tensor, kept: tf.Tensor, kept_at: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        tile, tile_at = tf.math.top_k(flat, _TILE)
+        places = tf.concat([kept_at, tile_at], 1)  # [B, K + T]
+        anchor = tf.minimum(places // classes, count - 1)
+        label = places - anchor * classes
+        sides = corners(take(boxes, anchor))
+        overlap = iou([x[:, :, None] for x in sides], [x[:, None, keep:] for x in sides])
+        rivals = tf.equal(label[:, :, None], label[:, None, keep:]) & earlier
+        beats = tf.cast(rivals & (overlap > threshold), tf.float32)  # [B, K + T, T]
+
+        # Each pass gets at least one more of the tile right, and mostly a few passes do.
+        def thin(alive: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            standing = tf.cast(tf.concat([kept, alive], 1) > 0, tf.float32)
+            left = tf.where(tf.matmul(standing[:, None], beats)[:, 0] > 0, 0.0, tile)
+            return left, tf.reduce_max(tf.abs(left - alive)) > 0
+
+        alive, _ = tf.while_loop(lambda _, changed: changed, thin, (tile, tf.constant(True)))
+        best, order = tf.math.top_k(tf.concat([kept, alive], 1), keep)
+        last, last_at = tile[:, -1:], tile_at[:, -1:]
+        seen = (flat > last) | (tf.equal(flat, last) & (position <= last_at))
+        return tf.where(seen, 0.0, flat), best, take(places, order)
+
+    def unfinished(flat: tf.Tensor, kept: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(tf.where(kept[:, -1] > 0, 0.0, tf.reduce_max(flat, axis=1))) > 0
+
+    start = flat, tf.zeros([batch, keep]), tf.zeros([batch, keep], tf.int32)
+    shapes = tuple(x.shape for x in start)
+
+    def same_shapes(*state: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tuple(map(tf.ensure_shape, next_tile(*state), shapes))
+
+    _, kept, kept_at = tf.while_loop(unfinished, same_shapes, start)
+    return kept, kept_at
+
+
+def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`values[b, rows[b, k]]`. It is faster than `batch_dims=1`, and every converter has it."""
+    batch, count, *rest = shape_of(values)
+    flat = tf.reshape(values, [batch * count, *rest])
+    return tf.gather(flat, rows + tf.range(batch)[:, None] * count)
