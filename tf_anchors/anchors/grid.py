@@ -61,9 +61,7 @@ class AnchorGrid:
                 "Give one shape per level."
             )
         self.feat_shapes = [_map_shape(*pair) for pair in zip(shapes, self.levels, strict=True)]
-        self.img_shape = sizes_of("img_shape", img_shape)
-        if len(self.img_shape) != 2:
-            raise ValueError(f"img_shape must be (height, width), not {img_shape!r}.")
+        self.img_shape = image_sides(img_shape)
         known = all(isinstance(size, int) for size in itertools.chain(*self.feat_shapes))
         self._static = known and all(isinstance(size, int) for size in self.img_shape)
         self._count = sum(self.level_counts) if known else None
@@ -145,8 +143,15 @@ def generate_anchors(
     return (base_size - 1) / 2 + tf.concat([-half, half], axis=1)
 
 
-def sizes_of(name: str, shape: TensorLike) -> tuple[Size, ...]:
-    """Splits a shape into its dimensions: checked ints where known, else int32 scalars."""
+def image_sides(img_shape: TensorLike) -> tuple[Size, Size]:
+    """An image's checked (height, width): ints where known, else int32 scalars."""
+    sides = _sizes("img_shape", img_shape)
+    if len(sides) != 2:
+        raise ValueError(f"img_shape must be (height, width), not {img_shape!r}.")
+    return sides
+
+
+def _sizes(name: str, shape: TensorLike) -> tuple[Size, ...]:
     sizes: list[Size] = []
     for size in _items(shape):
         known = tf.get_static_value(size) if tf.is_tensor(size) else size
@@ -170,7 +175,7 @@ def _items(values: TensorLike) -> list[Any]:
 
 
 def _map_shape(shape: TensorLike, level: AnchorLevel) -> tuple[Size, ...]:
-    sizes = sizes_of("A feature shape", shape)
+    sizes = _sizes("A feature shape", shape)
     if len(sizes) not in (2, 3):
         raise ValueError(f"A feature shape must be (H, W) or (H, W, A), not {shape!r}.")
     if len(sizes) == 3 and isinstance(sizes[2], int) and sizes[2] != len(level.sizes):

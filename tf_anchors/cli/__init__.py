@@ -1,0 +1,1 @@
+"""The `tf-anchors` command: arguments and printing."""

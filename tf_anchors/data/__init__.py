@@ -1,0 +1,1 @@
+"""Readers that yield one record type, augmentation and batching."""

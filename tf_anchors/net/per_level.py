@@ -1,0 +1,237 @@
+"""SSD-TensorFlow's box methods. Each flattens the per-level lists and calls a core op."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from tf_anchors.anchors.ssd import LayerAnchors
+from tf_anchors.graph import Size, TensorLike, as_tensor, op, run_as_graph, shape_of, under_xla
+from tf_anchors.net.params import SSDParams
+from tf_anchors.ops.boxes import as_boxes, decode_boxes, encode_boxes, from_centres
+from tf_anchors.ops.detection import usable_candidates
+from tf_anchors.ops.losses import Losses, multibox_loss
+from tf_anchors.ops.nms import suppress_best, suppress_in_tiles, take
+from tf_anchors.ops.search import match_every_anchor
+from tf_anchors.ops.targets import Targets, as_objects, checked_scene
+
+PerLevel: TypeAlias = Sequence[TensorLike]
+PerClass: TypeAlias = dict[int, tf.Tensor]
+
+
+class PerLevelMethods:
+    """The methods of `SSDNet` that need no weights. They also run in a `tf.compat.v1` graph."""
+
+    @property
+    def params(self) -> SSDParams:
+        """The net's parameters. To change one, make a new net."""
+        return vars(self)["_params"]
+
+    @op
+    def bboxes_encode(
+        self,
+        labels: TensorLike,
+        bboxes: TensorLike,
+        anchors: Sequence[LayerAnchors],
+        scope: str | None = None,
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
+        """Encodes one image's objects. Each anchor takes its best object, however poor.
+
+        Args:
+            labels: `[M]`.
+            bboxes: `[M, 4]`.
+            anchors: From `anchors`.
+            scope: A name scope for the ops.
+
+        Returns:
+            Per level: int64 labels `[H, W, A]`, localisations `[H, W, A, 4]` and scores
+            `[H, W, A]`. A score is the IoU, raised to 1 for each object's forced match.
+        """
+        with tf.name_scope(scope or "ssd_bboxes_encode"):
+            bboxes, labels = as_objects(bboxes, labels)
+            if bboxes.shape.rank != 2:
+                raise ValueError(f"bboxes must be one image's [M, 4], not {bboxes.shape}.")
+            scaling = tuple(self.params.prior_scaling)
+            return run_as_graph(_encode, labels, bboxes, _as_layers(anchors), scaling=scaling)
+
+    @op
+    def bboxes_decode(
+        self,
+        feat_localizations: PerLevel,
+        anchors: Sequence[LayerAnchors],
+        scope: str | None = None,
+    ) -> list[tf.Tensor]:
+        """Per level, turns `[..., H, W, A, 4]` localisations into boxes of the same shape."""
+        if len(feat_localizations) != len(anchors):
+            raise ValueError(
+                f"There are {len(feat_localizations)} localisation layers "
+                f"but {len(anchors)} levels of anchors."
+            )
+        with tf.name_scope(scope or "ssd_bboxes_decode"):
+            deltas = tuple(as_boxes(x, "feat_localizations") for x in feat_localizations)
+            scaling = tuple(self.params.prior_scaling)
+            return run_as_graph(_decode, deltas, _as_layers(anchors), scaling=scaling)
+
+    @op
+    def detected_bboxes(
+        self,
+        predictions: PerLevel,
+        localisations: PerLevel,
+        select_threshold: float | None = None,
+        nms_threshold: float = 0.5,
+        clipping_bbox: TensorLike = None,
+        top_k: int = 400,
+        keep_top_k: int = 200,
+    ) -> tuple[PerClass, PerClass]:
+        """Non-maximum suppression of each class's `top_k` best boxes.
+
+        Args:
+            predictions: Per level, `[B, H, W, A, C]` scores.
+            localisations: Per level, `[B, H, W, A, 4]` boxes from `bboxes_decode`.
+            select_threshold: The lowest score to keep.
+            nms_threshold: A box is suppressed by a better one that it overlaps more than this.
+            clipping_bbox: `[4]`. If given, the results are clipped to it.
+            top_k: How many boxes of each class go in.
+            keep_top_k: How many boxes of each class come out, zero padded.
+
+        Returns:
+            Scores `[B, keep_top_k]` and boxes `[B, keep_top_k, 4]`, each in a dict by class.
+        """
+        return run_as_graph(
+            _detected,
+            tuple(map(as_tensor, predictions)),
+            tuple(map(as_tensor, localisations)),
+            tf.constant([select_threshold or 0, nms_threshold], tf.float32),
+            None if clipping_bbox is None else as_boxes(clipping_bbox, "clipping_bbox"),
+            classes=predictions[0].shape[-1] or self.params.num_classes,
+            top_k=top_k,
+            keep=keep_top_k,
+        )
+
+    @op
+    def losses(
+        self,
+        logits: PerLevel,
+        localisations: PerLevel,
+        gclasses: PerLevel,
+        glocalisations: PerLevel,
+        gscores: PerLevel,
+        match_threshold: float = 0.5,
+        negative_ratio: float = 3.0,
+        alpha: float = 1.0,
+        label_smoothing: float = 0.0,
+        scope: str | None = None,
+    ) -> Losses:
+        """`multibox_loss` on the outputs of `net` and batched outputs of `bboxes_encode`.
+
+        An anchor is positive if its score is above `match_threshold`. `alpha` weighs the
+        localisation loss.
+
+        Returns:
+            The classification and localisation losses. Minimise their sum.
+        """
+        with tf.name_scope(scope or "ssd_losses"):
+            given = gclasses, glocalisations, gscores
+            kinds = tf.int32, tf.float32, tf.float32
+            targets = run_as_graph(
+                _targets,
+                *(tuple(as_tensor(x, t) for x in xs) for xs, t in zip(given, kinds, strict=True)),
+                as_tensor(match_threshold),
+            )
+            return multibox_loss(
+                join_levels(logits),
+                join_levels(localisations),
+                targets,
+                negative_ratio=negative_ratio,
+                label_smoothing=label_smoothing,
+                localization_weight=alpha,
+            )
+
+
+def join_levels(layers: PerLevel) -> tf.Tensor:
+    """Per-level `[B, H, W, A, D]` as one float32 `[B, N, D]`."""
+    flat = []
+    for layer in map(as_tensor, layers):
+        batch, height, width, per_cell, depth = shape_of(layer)
+        flat.append(tf.reshape(layer, [batch, height * width * per_cell, depth]))
+    return tf.concat(flat, axis=1)
+
+
+def _as_layers(anchors: Sequence[LayerAnchors]) -> tuple[LayerAnchors, ...]:
+    return tuple(tuple(map(as_tensor, layer)) for layer in anchors)
+
+
+def _flat_anchors(layers: Sequence[LayerAnchors]) -> tuple[tf.Tensor, list[list[Size]]]:
+    """`[N, 4]` boxes, and each level's `[H, W, A]`."""
+    boxes = [from_centres(*layer) for layer in layers]
+    flat = tf.concat([tf.reshape(level, [-1, 4]) for level in boxes], axis=0)
+    return flat, [shape_of(level)[:3] for level in boxes]
+
+
+def _encode(
+    labels: tf.Tensor, boxes: tf.Tensor, layers: Sequence[LayerAnchors], *, scaling: Sequence[float]
+) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
+    anchors, shapes = _flat_anchors(layers)
+    scene = checked_scene(boxes[None], labels[None], anchors)
+    owner, score = match_every_anchor(scene)
+    # An anchor that overlaps nothing takes the last entry: background, in its own place.
+    classes = tf.gather(tf.pad(tf.cast(labels, tf.int64), [[0, 1]]), owner)
+    wanted = tf.gather(tf.pad(scene.boxes[0], [[0, 1], [0, 0]]), owner)
+    deltas = encode_boxes(wanted, anchors, scaling=scaling) * tf.sign(score)[:, None]
+
+    def split(values: tf.Tensor, *depth: int) -> list[tf.Tensor]:
+        parts = tf.split(values, [h * w * a for h, w, a in shapes], num=len(shapes))
+        return [tf.reshape(x, [*shape, *depth]) for x, shape in zip(parts, shapes, strict=True)]
+
+    return split(classes), split(deltas, 4), split(score)
+
+
+def _decode(
+    deltas: Sequence[tf.Tensor], layers: Sequence[LayerAnchors], *, scaling: Sequence[float]
+) -> list[tf.Tensor]:
+    pairs = zip(deltas, layers, strict=True)
+    return [decode_boxes(x, from_centres(*layer), scaling=scaling) for x, layer in pairs]
+
+
+def _targets(
+    classes: PerLevel, deltas: PerLevel, scores: PerLevel, threshold: tf.Tensor
+) -> Targets:
+    def join(layers: PerLevel, *depth: int) -> tf.Tensor:
+        batch = shape_of(classes[0])[0] if classes[0].shape.rank == 4 else 1
+        return tf.concat([tf.reshape(x, [batch, -1, *depth]) for x in layers], axis=1)
+
+    return Targets(tf.where(join(scores) > threshold, join(classes), 0), join(deltas, 4))
+
+
+def _detected(
+    predictions: PerLevel,
+    localisations: PerLevel,
+    thresholds: tf.Tensor,
+    window: tf.Tensor | None,
+    *,
+    classes: int,
+    top_k: int,
+    keep: int,
+) -> tuple[PerClass, PerClass]:
+    scores, boxes = join_levels(predictions)[..., 1:], join_levels(localisations)
+    scores, boxes = usable_candidates(scores, boxes, scores >= thresholds[0])
+    batch, count, _ = shape_of(scores)
+    width = tf.minimum(top_k, count)
+    # Each class becomes an image of its own, with one class.
+    scores, rows = tf.math.top_k(tf.transpose(scores, [0, 2, 1]), width)
+    scores = tf.reshape(scores, [-1, width, 1])
+    boxes = tf.reshape(take(boxes, tf.reshape(rows, [batch, -1])), [-1, width, 4])
+    if under_xla():
+        scores, places = suppress_in_tiles(scores, boxes, thresholds[1], keep)
+    else:
+        scores, places = suppress_best(scores, boxes, thresholds[1], keep, width)
+    boxes = take(boxes, tf.minimum(places, width - 1))
+    if window is not None:
+        boxes = tf.clip_by_value(boxes, tf.tile(window[:2], [2]), tf.tile(window[2:], [2]))
+    boxes = tf.where(scores[..., None] > 0, boxes, 0.0)
+
+    def by_class(values: tf.Tensor, *depth: int) -> PerClass:
+        table = tf.reshape(values, [batch, classes - 1, keep, *depth])
+        return dict(enumerate(tf.unstack(table, classes - 1, axis=1), start=1))
+
+    return by_class(scores), by_class(boxes, 4)

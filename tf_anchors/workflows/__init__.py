@@ -1,0 +1,1 @@
+"""Whole jobs: analyze, fit, train, evaluate, export and plot. Each is handed a net."""
