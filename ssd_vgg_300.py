@@ -110,7 +110,7 @@ class SSDNet(PerLevelMethods, keras.Model):
         super().__init__(autocast=False, **kwargs)
         params = self.default_params if params is None else params
         # Assigning these as attributes would let Keras wrap their lists in its own types.
-        vars(self).update(_geometry=Geometry(params), _params=params)
+        self.__dict__.update(_geometry=Geometry(params), _params=params)
         self.parts = self._make_parts()
         # Keras cannot make variables in a TF1 graph, where the box methods must still work.
         if tf.compat.v1.executing_eagerly_outside_functions():
@@ -223,7 +223,7 @@ class SSDNet(PerLevelMethods, keras.Model):
         """Sets `params.feat_shapes` to each layer's `[H, W, A]`, if those are static."""
         if all(None not in list(layer.shape[1:4]) for layer in predictions):
             shapes = ssd_feat_shapes_from_net(predictions)
-            vars(self)["_params"] = self.params._replace(feat_shapes=shapes)
+            self.__dict__["_params"] = self.params._replace(feat_shapes=shapes)
 
     def anchor_grid(self, img_shape: TensorLike = None) -> AnchorGrid:
         """The anchors for inputs of this (height, width), ints or tensors. Default: its own."""
@@ -283,9 +283,8 @@ class SSDNet(PerLevelMethods, keras.Model):
         boxes, labels = (y["boxes"], y["labels"]) if isinstance(y, dict) else y
         grid = self.anchor_grid(shape_of(x)[1:3])
         targets = assign_targets(grid, boxes, labels, scaling=self.params.prior_scaling)
-        # Keras divides by the number of replicas, which multibox_loss has allowed for already.
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        return tf.add(*multibox_loss(*y_pred, targets)) * replicas
+        logits, deltas = y_pred
+        return tf.add(*multibox_loss(logits, deltas, targets))
 
     @property
     def named_weights(self) -> dict[str, keras.Variable]:
@@ -307,8 +306,14 @@ class SSDNet(PerLevelMethods, keras.Model):
             ValueError: If a file or variable is missing or a shape is wrong. Nothing is changed.
         """
         restore(self, path, reset_classes=reset_classes)
-        vars(self)["_params"] = self.params._replace(preprocessing="ssd_tensorflow")
+        self.__dict__["_params"] = self.params._replace(preprocessing="ssd_tensorflow")
         self.train_function = self.test_function = self.predict_function = None
+
+    def copy(self, dtype: str) -> "SSDNet":
+        """A net with the same parameters and weights, under a policy such as `"mixed_float16"`."""
+        net = type(self)(self.params, dtype=dtype)
+        net.set_weights(self.get_weights())
+        return net
 
     def get_config(self) -> dict[str, Any]:
         """What `save` stores beside the weights."""

@@ -6,6 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from scenes import tiny_net
+
+from tf_anchors import TrainSettings, generate_shapes, train
+from tf_anchors.cli.main import main
 
 MODES = ["eager", "function", "xla", "dataset", "saved_model"]
 
@@ -60,3 +64,31 @@ def in_mode(mode, tmp_path):
         return call
 
     return wrap
+
+
+@pytest.fixture(scope="session")
+def shapes():
+    return generate_shapes(96, size=(64, 80))
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """A tiny net that has learned a little, and its `.keras` file. Tests must not change them."""
+    run = tmp_path_factory.mktemp("trained")
+    net = tiny_net(class_names=shapes.class_names)
+    settings = TrainSettings(epochs=25, batch_size=8, learning_rate=2e-3, freeze=0, plain_epochs=25)
+    train(net, shapes, run, settings, progress=False)
+    return net, run / "model.keras"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its output, or if it is to fail, its error."""
+
+    def run(*arguments, status=0):
+        found = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed if status else printed.out
+
+    return run

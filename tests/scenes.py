@@ -1,8 +1,10 @@
 """Seeded inputs that several test files use."""
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from ssd_vgg_300 import SSD300, SSDNet
 from tf_anchors import AnchorGrid, AnchorLevel, ssd_level
 
 BAD_VALUE = (ValueError, tf.errors.InvalidArgumentError)
@@ -41,3 +43,18 @@ def random_boxes(rng, *shape, smallest=0.01, snap=None):
     centre = rng.uniform(0, 1, (*shape, 2))
     boxes = np.concatenate([centre - size / 2, centre + size / 2], -1)
     return np.float32(np.round(boxes * snap) / snap if snap else boxes)
+
+
+def tiny_net(**changes):
+    """Two levels on a 64 x 80 image, with three classes."""
+    keras.utils.set_random_seed(0)
+    params = SSD300._replace(
+        img_shape=(64, 80),
+        num_classes=4,
+        feat_layers=["block3", "block7"],
+        anchor_levels=(ssd_level((10, 20), (2,), 4), ssd_level((24, 32), (2, 0.4), 16)),
+        normalizations=[5, -1],
+        preprocessing="imagenet",
+        width=0.06,
+    )
+    return SSDNet(params._replace(**changes))

@@ -241,11 +241,11 @@ def _tile(
     for per_cell, run in itertools.groupby(pairs, lambda pair: len(pair[0].sizes)):
         tables, cells, start = [], [], 0
         for level, axes in run:
-            half = np.float32(level.sizes) / 2
+            half = np.array(level.sizes, np.float32) / 2
             corners = np.hstack([-half, half]).ravel()  # [4A]
             numbers = []
             for axis, centres in enumerate(axes):
-                mask = np.float32(np.arange(4 * per_cell) % 2 == axis)
+                mask = np.array(np.arange(4 * per_cell) % 2 == axis, np.float32)
                 tables.append((centres[:, None] * mask + corners * mask) / unit[axis])
                 stop = start + tf.size(centres)
                 numbers.append(tf.range(start, stop))
@@ -270,7 +270,7 @@ def _inside(levels: _Levels, maps: tf.Tensor, strides: tf.Tensor, image: tf.Tens
 
 
 def _lattice(levels: _Levels, maps: tf.Tensor, strides: tf.Tensor, image: tf.Tensor) -> Lattice:
-    per_cell = np.int32([len(level.sizes) for level in levels])
+    per_cell = np.array([len(level.sizes) for level in levels], np.int32)
     level_of = np.repeat(np.arange(len(levels)), per_cell)  # [S]
 
     def per_shape(per_level: TensorLike) -> tf.Tensor:
@@ -279,7 +279,7 @@ def _lattice(levels: _Levels, maps: tf.Tensor, strides: tf.Tensor, image: tf.Ten
     starts = tf.cumsum(tf.reduce_prod(maps, 1) * per_cell, exclusive=True)
     step = strides / image
     return Lattice(
-        size=np.float32(np.concatenate([x.sizes for x in levels]).T) / image[:, None],
+        size=np.array(np.concatenate([x.sizes for x in levels]).T, np.float32) / image[:, None],
         step=per_shape(step),
         origin=per_shape(step * _pairs([level.offset for level in levels])),
         cells=tf.cast(per_shape(maps), tf.float32),

@@ -111,7 +111,7 @@ def layer_anchors(grid: AnchorGrid, dtype: Any = np.float32) -> list[LayerAnchor
     height, width = map(as_tensor, grid.img_shape)
     layers = []
     for level, (y, x) in zip(grid.levels, grid.centres, strict=True):
-        h, w = np.float32(level.sizes).T
+        h, w = np.array(level.sizes, np.float32).T
         parts = (y[..., None], x[..., None], h / height, w / width)
         layers.append(tuple(tf.cast(part, dtype) for part in parts))
     return layers

@@ -37,7 +37,7 @@ def grid_from(args: Namespace) -> AnchorGrid:
     else:
         return Geometry(PRESETS[args.preset or "ssd300"]).grid(args.size)
     size = args.size or size
-    return AnchorGrid(levels, [np.ceil(np.divide(size, x.stride)) for x in levels], size)
+    return AnchorGrid(levels, [np.ceil(size / np.array(x.stride)) for x in levels], size)
 
 
 def load_net(path: str) -> SSDNet:

@@ -25,7 +25,9 @@ _log = logging.getLogger(__name__)
 
 def run_train(args: Namespace) -> None:
     given = {name: x for name in vars(TrainSettings()) if (x := getattr(args, name)) is not None}
-    settings = TrainSettings(**({"freeze": 0} if args.init == "scratch" else {}) | given)
+    if args.init == "scratch":
+        given.setdefault("freeze", 0)
+    settings = TrainSettings(**given)
     strategy = default_strategy()
     data, validation = _splits(args)
     keras.utils.set_random_seed(settings.seed)
@@ -42,9 +44,8 @@ def _splits(args: Namespace) -> tuple[Dataset, Dataset | None]:
             return None
 
     data = (not args.split and read_if_there("train")) or read_dataset(args.data, args.split)
-    if args.val_split:
-        validation = read_dataset(args.data, args.val_split)
-    elif validation := read_if_there("val"):
+    validation = read_dataset(args.data, args.val_split) if args.val_split else read_if_there("val")
+    if validation and not args.val_split:
         trained = {record.name for record in data.records}
         validation = None if any(x.name in trained for x in validation.records) else validation
     held = len(validation.records) if validation else "none"

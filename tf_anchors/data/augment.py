@@ -15,7 +15,9 @@ _CROP_IOUS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 2.0)  # no crop reaches the last, so
 _TRIALS = 50
 _FILL = 115.0  # the mean grey of photos
 _WHOLE = (0.0, 0.0, 1.0, 1.0)
-_YIQ = np.float32([[0.299, 0.596, 0.211], [0.587, -0.274, -0.523], [0.114, -0.322, 0.312]])
+_YIQ = np.array(
+    [[0.299, 0.596, 0.211], [0.587, -0.274, -0.523], [0.114, -0.322, 0.312]], np.float32
+)
 
 
 @op
@@ -86,7 +88,9 @@ def _resample(
     border = tf.cast(tf.reduce_any(size <= shape), tf.float32)
     image = tf.pad(image, tf.cast(border, tf.int32) * [[1, 1], [1, 1], [0, 0]], "SYMMETRIC")
     # The op wants the first and the last sample, as fractions of the last pixel's index.
-    ends = (np.float32([[0, 0], np.subtract(shape, 1)]) + centre) / np.float32(shape)
+    ends = (np.array([[0, 0], np.subtract(shape, 1)], np.float32) + centre) / np.array(
+        shape, np.float32
+    )
     ends = (window[:2] + ends * (window[2:] - window[:2])) * size - centre
     ends = tf.reshape((ends + border) / (size + 2 * border - 1), [1, 4])
     return tf.image.crop_and_resize(image[None], ends, [0], shape, extrapolation_value=_FILL)

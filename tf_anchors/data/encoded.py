@@ -1,5 +1,6 @@
 """Decodes JPEG and PNG bytes inside a graph, for servers that have no Python."""
 
+import numpy as np
 import tensorflow as tf
 
 from tf_anchors.data.images import MAX_PIXELS
@@ -52,5 +53,5 @@ def _numbers(data: tf.Tensor, starts: tf.Tensor, width: int, big_endian: tf.Tens
     octets = tf.io.decode_raw(data + b"\0", tf.uint8)
     places = tf.cast(starts, tf.int64)[:, None] + tf.range(width, dtype=tf.int64)
     digits = tf.cast(tf.gather(octets, tf.minimum(places, tf.size(octets, tf.int64) - 1)), tf.int64)
-    weights = tf.constant([256**k for k in range(width)], tf.int64)
+    weights = 256 ** np.arange(width, dtype=np.int64)
     return tf.reduce_sum(digits * tf.where(big_endian, weights[::-1], weights), axis=1)

@@ -36,7 +36,7 @@ def _opened(source: PathLike | Embedded) -> Iterator[Any]:
     pillow = optional("PIL.Image", "images")
     file: Any = source
     if isinstance(source, Embedded):
-        file = io.BytesIO(np.fromfile(source.path, np.uint8, source.length, offset=source.start))
+        file = io.BytesIO(np.fromfile(source.path, "B", source.length, offset=source.start).data)
     warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # MAX_PIXELS applies
     try:
         with pillow.open(file, formats=_FORMATS) as image:

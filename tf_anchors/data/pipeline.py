@@ -79,9 +79,11 @@ class Pipeline:
 
         def example(epoch: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
             parts = tf.numpy_function(self._load, [index], [tf.uint8, tf.float32, tf.int32])
-            parts = map(tf.ensure_shape, parts, ([None, None, 3], [None, 4], [None]))
+            image, boxes, labels = map(tf.ensure_shape, parts, ([None, None, 3], [None, 4], [None]))
             changed = augment(
-                *parts,
+                image,
+                boxes,
+                labels,
                 seed=[self.seed, (epoch + 1) * count + tf.cast(index, tf.int64)],
                 shape=self.grid.img_shape,
                 reframe=reframe_until is None or epoch < reframe_until,

@@ -32,6 +32,10 @@ class Record(NamedTuple):
     crowd: np.ndarray
     """`[M]` bool: COCO's `iscrowd`. Such regions are ignored in training and evaluation."""
 
+    def pixel_boxes(self, size: tuple[float, ...]) -> np.ndarray:
+        """`[M, 4]` float64, rounded to a thousandth of a pixel, which undoes float32's error."""
+        return (self.boxes * np.tile(np.array(size, float), 2)).round(3)
+
     def load(self) -> np.ndarray:
         """The uint8 `[H, W, 3]` pixels that the boxes refer to."""
         if self.image is None:
@@ -62,7 +66,7 @@ class Dataset:
         if list(names) == list(self.class_names):
             return self
         number = {name: label for label, name in enumerate(names, 1)}
-        table = np.int32([0] + [number.get(name, 0) for name in self.class_names])
+        table = np.array([0] + [number.get(name, 0) for name in self.class_names], np.int32)
         unknown = [name for name in self.class_names if name not in number]
         if len(unknown) == len(self.class_names) > 0:
             raise ValueError(

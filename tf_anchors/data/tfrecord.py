@@ -50,8 +50,8 @@ def _images(path: Path, names: dict[int, str]) -> Iterator[RawImage]:
             features = tf.train.Example.FromString(data).features.feature
             encoded = b"".join(_values(features, "image/encoded"))
             image = Embedded(path, start + data.find(encoded), len(encoded)) if encoded else None
-            size = (*_values(features, "image/height"), *_values(features, "image/width"))
-            size = size if len(size) == 2 and min(size) > 0 else None
+            sides = _values(features, "image/height") + _values(features, "image/width")
+            size = (sides[0], sides[1]) if len(sides) == 2 and min(sides) > 0 else None
             yield RawImage(f"{path}, record {number}", image, size, _objects(features, names))
             start, number = start + len(data) + _FOOTER + _HEADER, number + 1
     except tf.errors.OpError:

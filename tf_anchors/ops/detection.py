@@ -28,7 +28,7 @@ class Detections(NamedTuple):
     """`[B, K]` float32."""
     labels: tf.Tensor
     """`[B, K]` int32, from 1."""
-    count: tf.Tensor  # type: ignore[assignment]
+    count: tf.Tensor
     """`[B]` int32: how many of the K are real."""
 
 

@@ -54,20 +54,20 @@ class PairList(NamedTuple):
     @classmethod
     def of(
         cls,
+        objects: tf.Tensor,
         object: tf.Tensor,
         anchor: tf.Tensor,
         iou: tf.Tensor,
         nearness: tf.Tensor,
-        objects: tf.Tensor,
     ) -> "PairList":
-        """Lists the given pairs."""
+        """Lists the given pairs, of that many objects."""
         used, slot = tf.unique(anchor)
         return cls(object, anchor, iou, nearness, slot, objects, tf.size(used))
 
     def keep(self, mask: tf.Tensor) -> "PairList":
         """The pairs for which `mask` is true."""
         rows = true_positions(mask)
-        return PairList(*(tf.gather(field, rows) for field in self[:5]), self.objects, self.slots)
+        return self._replace(**{x: tf.gather(getattr(self, x), rows) for x in self._fields[:5]})
 
     def highest(self, values: tf.Tensor, side: Side) -> tf.Tensor:
         """A table of the highest value in each group. An empty group gets a negative number."""

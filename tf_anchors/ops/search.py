@@ -109,7 +109,7 @@ def _candidates(scene: Scene, objects: tf.Tensor, ceiling: tf.Tensor) -> tuple[P
         wanted &= tf.gather(scene.usable, anchor)
     kept = true_positions(wanted)
     row, *fields = (tf.gather(x, kept) for x in (row, anchor, overlap, nearness))
-    return PairList.of(tf.gather(objects, row), *fields, objects=tf.size(scene.real)), floor
+    return PairList.of(tf.size(scene.real), tf.gather(objects, row), *fields), floor
 
 
 def _force(
@@ -169,7 +169,7 @@ def _best_owners(scene: Scene, forced: Matches) -> Matches:
         return tf.gather(image, row) * per_image + column, tf.gather(anchors[rows], row), *found
 
     fields = _in_blocks(rivals, tf.size(anchors), per_image)
-    return best(PairList.of(*fields, objects=tf.size(scene.real)), "anchor").matches()
+    return best(PairList.of(tf.size(scene.real), *fields), "anchor").matches()
 
 
 def _true_cells(mask: tf.Tensor) -> list[tf.Tensor]:

@@ -40,11 +40,11 @@ def detect(
     # Scores are returned as float32, so those that are equal as float32 tie.
     scores = scores.astype(np.float32)
     sound = np.abs(boxes).sum(axis=-1, keepdims=True) < 1e18
-    scores = np.where((scores > np.float32(score_threshold)) & sound, scores, 0)
+    scores = np.where((scores > np.array(score_threshold, np.float32)) & sound, scores, 0)
     rule = iou_threshold, max_detections, class_agnostic
     if scores.ndim == 2:
         return _one_image(scores, boxes, *rule)
-    images = [_one_image(*image, *rule) for image in zip(scores, boxes, strict=True)]
+    images = [_one_image(s, b, *rule) for s, b in zip(scores, boxes, strict=True)]
     return Detections(*map(np.stack, zip(*images, strict=True)))
 
 

@@ -43,7 +43,9 @@ def assign_targets(
     if len(labels) == 0 or np.ndim(labels[0]) == 0:
         return _one_image(anchors, boxes, labels, usable, *rule)
     masks = np.broadcast_to(usable, (len(labels), len(anchors)))
-    images = [_one_image(anchors, *x, *rule) for x in zip(boxes, labels, masks, strict=True)]
+    images = [
+        _one_image(anchors, b, c, m, *rule) for b, c, m in zip(boxes, labels, masks, strict=True)
+    ]
     return Targets(*map(np.stack, zip(*images, strict=True)))
 
 

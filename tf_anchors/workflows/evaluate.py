@@ -64,6 +64,6 @@ def evaluate(model: Any, data: Dataset, *, progress: bool = False) -> Evaluation
 
 def _score(detector: Detector, record: Record) -> Scored:
     pixels = record.load()
-    found, scale = detector(pixels), np.tile(np.array(record.size or pixels.shape[:2], float), 2)
-    truth = record.boxes * scale, record.labels, record.difficult, record.crowd
-    return Scored(*truth, found.boxes * scale, found.labels, found.scores)
+    found, size = detector(pixels), record.size or pixels.shape[:2]
+    truth = record.pixel_boxes(size), record.labels, record.difficult, record.crowd
+    return Scored(*truth, found.boxes * np.tile(size, 2), found.labels, found.scores)

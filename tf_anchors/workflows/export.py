@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,9 +24,9 @@ from tf_anchors.workflows.detectors import (
     as_detector,
     load_detector,
 )
+from tf_anchors.workflows.quantise import mark_for_int8
 from tf_anchors.workflows.settings import EXPORT_FORMATS
 
-_INT8_OPS = {"CONV_2D", "MAX_POOL_2D", "PAD"}
 _CHECKED_IMAGES = 4
 _log = logging.getLogger(__name__)
 
@@ -72,8 +73,7 @@ def export(
             raise FileExistsError(f"{path} is a folder of other files. Choose another name.")
         overwrite = True
 
-    source = type(net)(net.params, dtype="float32")
-    source.set_weights(net.get_weights())
+    source = net.copy("float32")
     metadata = json.dumps({"format_version": EXPORT_VERSION, "class_names": net.class_names})
 
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -92,12 +92,23 @@ def export(
         samples = samples or [record.load() for record in probes]
         floor, tolerance = options.get("score_threshold", 0.01), 0.15 if int8 else 1e-3
         return check(
-            as_detector(source, **options), load_detector(draft), samples, floor, tolerance
+            as_detector(net.copy("float32"), **options),
+            load_detector(draft),
+            samples,
+            floor,
+            tolerance,
         )
 
 
 def _images(batch: int | None) -> list[tf.TensorSpec]:
     return [tf.TensorSpec([batch, None, None, 3], tf.uint8, name="images")]
+
+
+def _holding(net: Any) -> tf.Module:
+    """The weights without Keras, which would otherwise save its own functions and configuration."""
+    module = tf.Module()
+    module.weights = [weight.value for weight in net.weights]
+    return module
 
 
 def _write_saved_model(serve: Callable[..., Any], path: Path, metadata: str, net: Any) -> None:
@@ -116,8 +127,7 @@ def _write_saved_model(serve: Callable[..., Any], path: Path, metadata: str, net
 
         return tf.map_fn(one, image_bytes, fn_output_signature=specs, parallel_iterations=2)
 
-    module = tf.Module()
-    module.weights = [weight.value for weight in net.weights]
+    module = _holding(net)
     module.metadata = tf.Variable(metadata, trainable=False)
     signatures = {"serving_default": from_pixels, "serving_bytes": from_bytes}
     tf.saved_model.save(module, str(path), signatures)
@@ -127,23 +137,15 @@ def _write_litert(
     serve: Callable[..., Any], path: Path, metadata: str, net: Any, samples: Sequence[np.ndarray]
 ) -> None:
     optional("ai_edge_litert", "export")
-    module = tf.Module()
-    module.weights = [weight.value for weight in net.weights]
-    module.serve = tf.function(serve, _images(1), autograph=False)
-    function = module.serve.get_concrete_function()
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function], module)
-    model = converter.convert()
+    module = _holding(net)
     if len(samples):
-        # Eight bits would ruin scores and boxes, so all but the convolutions stay float32.
-        ops = tf.lite.Interpreter(model_content=model)._get_ops_details()
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda: ([image[None]] for image in samples)
-        floats = sorted({op["op_name"] for op in ops} - _INT8_OPS)
-        options = tf.lite.experimental.QuantizationDebugOptions(denylisted_ops=floats)
-        debugger = tf.lite.experimental.QuantizationDebugger(
-            converter=converter, debug_options=options
-        )
-        model = debugger.get_nondebug_quantized_model()
+        mark_for_int8(net, samples)
+    with tempfile.TemporaryDirectory() as folder:
+        signature = tf.function(serve, _images(1), autograph=False)
+        tf.saved_model.save(module, folder, signature)
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT] if len(samples) else []
+        model = converter.convert()
     path.write_bytes(model)
     # LiteRT's convention for files that belong with a model is a zip archive after it.
     with zipfile.ZipFile(path, "a") as archive:

@@ -24,8 +24,10 @@ FEW_BOXES = 200
 
 _HELD_OUT = 0.15
 _SAMPLES, _TABLE_SAMPLES = 12_000, 5_000
-_TABLE_SIDE = 20
-_SWEEPS, _STEPS = 4, 150
+_TABLE_SIDE = 18
+_BLUR = 0.02
+_SHIFT = 0.013
+_ROUNDS, _STEPS = 300, 150
 _RECALL_WEIGHT, _RECALL_SOFTNESS = 0.5, 0.02
 _log = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ def fit_anchors(data: Dataset, grid: AnchorGrid, *, reframed: float = 0.0, seed:
     seen, unseen = (_as_trained(boxes[x], record[x], reframed, rng) for x in (~held, held))
 
     samples = _varied(seen, rng)
-    sizes = _refine(samples, grid, _swap_search(samples[:_TABLE_SAMPLES], grid))
+    sizes = _refine(samples, grid, _swap_search(samples[:_TABLE_SAMPLES], grid, rng))
     fitted = _with_sizes(
         grid, [sorted(x.round(1).clip(min=1).tolist(), key=np.prod) for x in sizes]
     )
@@ -114,45 +116,61 @@ def _as_trained(
 def _varied(boxes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A fixed number of boxes, each nudged, so that no size is fitted to one box's exact place."""
     chosen = boxes[np.resize(rng.permutation(len(boxes)), _SAMPLES)]
-    size = chosen[:, 2:] - chosen[:, :2]
-    half = size * np.exp(rng.normal(0, 0.03, size.shape)) / 2
-    room = np.minimum(chosen[:, :2], 1 - chosen[:, 2:]).clip(max=0.05)
-    centre = chosen[:, :2] + size / 2 + room * rng.uniform(-1, 1, size.shape)
-    return np.hstack([centre - half, centre + half]).astype(np.float32)
+    room = np.minimum(chosen[:, :2], 1 - chosen[:, 2:]).clip(max=_SHIFT)
+    return (chosen + np.tile(room * rng.uniform(-1, 1, room.shape), 2)).astype(np.float32)
 
 
 def _worth_table(boxes: tf.Tensor, lattice: Lattice) -> tf.Tensor:
-    return tf.transpose(_worth(fit_shapes(boxes, lattice).iou))  # [S, P]
+    """`[S, P]` in eight bits, which are enough to choose by, and four times as fast to add up."""
+    worth = _worth(fit_shapes(boxes, lattice).iou) * (255 / (1 + _RECALL_WEIGHT))
+    return tf.transpose(tf.cast(tf.round(worth), tf.uint8))
 
 
-def _swap_search(boxes: np.ndarray, grid: AnchorGrid) -> np.ndarray:
-    """Replaces each shape in turn by the best in a table, given the rest. Returns `[S, 2]`."""
-    low, high = np.quantile(boxes[:, 2:] - boxes[:, :2], [0.005, 0.999], axis=0)
+def _swap_search(boxes: np.ndarray, grid: AnchorGrid, rng: np.random.Generator) -> np.ndarray:
+    """Picks each shape's size from a table. Returns them normalised, `[S, 2]`.
+
+    Each round takes a few shapes out, and puts back in turn the size that adds most. Taking out
+    several at once lets two levels trade their objects, which no single change would do.
+    """
+    sides = boxes[:, 2:] - boxes[:, :2]
+    low, high = np.quantile(sides, [0.005, 0.999], axis=0)
     heights, widths = np.geomspace(low, high, _TABLE_SIDE).T
-    options = np.float32([(height, width) for height in heights for width in widths])  # [G, 2]
-    lattice, samples = grid.lattice, tf.constant(boxes)
-    sizes = lattice.size.numpy().T
-    worth = run_as_graph(_worth_table, samples, lattice).numpy()  # [S, P]
-    tables = []
+    even = [(height, width) for height in heights for width in widths]
+    options = np.vstack([even, sides[: len(even)]]).astype(np.float32)  # finer where boxes crowd
+    tables: list[np.ndarray] = []  # for each shape, what each option is worth to each box: [G, P]
     for level in grid.levels:
         like = tf.fill([len(options)], len(tables))
-        trial = Lattice(options.T, *(tf.gather(field, like, axis=-1) for field in lattice[1:]))
-        table = run_as_graph(_worth_table, samples, trial._replace(size=tf.constant(options.T)))
+        fields = (tf.gather(field, like, axis=-1) for field in grid.lattice[1:])
+        table = run_as_graph(
+            _worth_table, tf.constant(boxes), Lattice(tf.constant(options.T), *fields)
+        )
         tables += [table.numpy()] * len(level.sizes)
 
-    for shape in list(range(len(sizes))) * _SWEEPS:
-        others = np.delete(worth, shape, axis=0).max(axis=0, initial=0)
-        totals = np.maximum(tables[shape], others).sum(axis=1)
-        if totals.max() > np.maximum(worth[shape], others).sum():
-            sizes[shape], worth[shape] = options[totals.argmax()], tables[shape][totals.argmax()]
-    return sizes
+    def refill(choice: np.ndarray, shapes: np.ndarray) -> tuple[float, np.ndarray]:
+        choice = choice.copy()
+        worth = np.stack([table[k] for table, k in zip(tables, choice, strict=True)])  # [S, P]
+        worth[shapes] = 0
+        for shape in np.tile(shapes, 2):
+            worth[shape] = 0
+            choice[shape] = np.maximum(tables[shape], worth.max(axis=0)).sum(1, np.uint32).argmax()
+            worth[shape] = tables[shape][choice[shape]]
+        return worth.max(axis=0).sum(), choice
+
+    count = len(tables)
+    best = refill(np.zeros(count, int), np.arange(count)[::-1])
+    for _ in range(_ROUNDS):
+        trial = refill(best[1], rng.permutation(count)[: rng.integers(2, 6)])
+        best = trial if trial[0] >= best[0] else best
+    return options[best[1]]
 
 
-def _slope(boxes: tf.Tensor, lattice: Lattice) -> tf.Tensor:
+def _slope(boxes: tf.Tensor, lattice: Lattice, blur: tf.Tensor) -> tf.Tensor:
     """The gradient `[2, S]` of the goal by the logarithms of the sizes."""
     with tf.GradientTape() as tape:
         tape.watch(lattice.size)
-        goal = tf.reduce_sum(_worth(tf.reduce_max(fit_shapes(boxes, lattice).iou, axis=1)))
+        iou = fit_shapes(boxes, lattice).iou
+        share = tf.stop_gradient(tf.nn.softmax(iou / blur))
+        goal = tf.reduce_sum(share * _worth(iou))
     return tape.gradient(goal, lattice.size) * lattice.size
 
 
@@ -164,7 +182,12 @@ def _refine(boxes: np.ndarray, grid: AnchorGrid, sizes: np.ndarray) -> list[np.n
     """
     samples, size = tf.constant(boxes), sizes.T
     for step in np.geomspace(0.05, 0.002, _STEPS, dtype=np.float32):
-        slope = run_as_graph(_slope, samples, grid.lattice._replace(size=tf.constant(size)))
+        slope = run_as_graph(
+            _slope,
+            samples,
+            grid.lattice._replace(size=tf.constant(size)),
+            tf.constant(step * np.array(_BLUR / 0.05, np.float32)),
+        )
         size = size * np.exp(step * np.sign(slope))
     ends = np.cumsum([len(level.sizes) for level in grid.levels])
     return np.split(size.T.astype(float) * grid.img_shape, ends[:-1])

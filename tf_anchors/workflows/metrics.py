@@ -85,7 +85,7 @@ def coco_ap(images: Sequence[Scored]) -> dict[str, float]:
     library = optional("faster_coco_eval", "train")
 
     def entries(boxes: np.ndarray, labels: np.ndarray, **more: np.ndarray) -> list[dict]:
-        sides = boxes[:, 2:] - boxes[:, :2]
+        sides = (boxes[:, 2:] - boxes[:, :2]).round(9)  # as a COCO file would state them
         columns = {"bbox": np.hstack([boxes[:, 1::-1], sides[:, ::-1]]), "area": sides.prod(1)}
         columns |= {"category_id": labels, **more}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)

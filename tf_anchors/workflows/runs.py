@@ -38,7 +38,7 @@ class Run:
         if latest := self._manager.latest_checkpoint:
             try:
                 checkpoint.restore(latest).assert_consumed()
-            except (tf.errors.OpError, AssertionError) as error:
+            except (tf.errors.OpError, AssertionError, IndexError) as error:
                 raise ValueError(f"{latest}: this checkpoint is damaged ({error}).") from None
         self._writer = tf.summary.create_file_writer(str(folder / "logs"))
 

@@ -176,8 +176,7 @@ def _follow_chief(strategy: tf.distribute.Strategy, variables: Iterable[tf.Varia
 
 def _learner(net: Any, settings: TrainSettings, steps: int) -> tuple[Any, Any]:
     """A copy of the net in the current scope and the chosen precision, and its optimiser."""
-    learner = type(net)(net.params, dtype=settings.precision)
-    learner.set_weights(net.get_weights())
+    learner = net.copy(settings.precision)
     for block in list(TOPOLOGIES[net.params.topology].values())[: settings.freeze]:
         for step in (step for step in block if step.name in learner.parts):
             learner.parts[step.name].trainable = False
@@ -199,7 +198,8 @@ def _step_function(
 ) -> Callable[[Any], tf.Tensor]:
     def on_replica(images: tf.Tensor, targets: Targets) -> tf.Tensor:
         with tf.GradientTape() as tape:
-            losses = tf.stack(multibox_loss(*net(images), targets))
+            logits, deltas = net(images)
+            losses = tf.stack(multibox_loss(logits, deltas, targets))
             scaled = optimizer.scale_loss(tf.reduce_sum(losses))
         optimizer.apply(tape.gradient(scaled, net.trainable_weights), net.trainable_weights)
         return losses

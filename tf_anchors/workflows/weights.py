@@ -83,7 +83,7 @@ def restore(net: Any, path: PathLike, *, reset_classes: bool = False) -> None:
     """Gives an `SSDNet` the weights of a TF1 checkpoint, all or none. See `SSDNet.restore`."""
     checkpoint, weights = Checkpoint(path), net.named_weights
     if checkpoint.backbone_only:
-        values = {name: checkpoint.read(name) for name in weights if re.match(r"conv\d/", name)}
+        values = {name: checkpoint.read(name) for name in weights if re.match(r"conv\d/conv", name)}
         if "fc6/weights" in checkpoint.shapes:
             dense = [checkpoint.read(f"fc{k}/{x}") for k in "67" for x in ("weights", "biases")]
             values |= _subsampled(*dense)
@@ -157,17 +157,12 @@ def load_imagenet(net: Any, path: PathLike | None = None) -> None:
 def _subsampled(
     fc6: np.ndarray, bias6: np.ndarray, fc7: np.ndarray, bias7: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The paper's conv6 and conv7: every third tap and every fourth unit of the dense layers.
-
-    That leaves conv7's output some 16 times weaker than other layers', and its heads slow to
-    learn. ReLU commutes with scaling, so a gain changes the features' strength and nothing else.
-    """
-    gain = 4
+    """The paper's conv6 and conv7: every third tap and every fourth unit of the dense layers."""
     return {
-        "conv6/weights": fc6[::3, ::3, :, ::4] * gain,
-        "conv6/biases": bias6[::4] * gain,
-        "conv7/weights": fc7[:, :, ::4, ::4] * gain,
-        "conv7/biases": bias7[::4] * gain**2,
+        "conv6/weights": fc6[::3, ::3, :, ::4],
+        "conv6/biases": bias6[::4],
+        "conv7/weights": fc7[:, :, ::4, ::4],
+        "conv7/biases": bias7[::4],
     }
 
 

@@ -1,0 +1,103 @@
+"""Writes a `Dataset` to disk in each format, as labelling tools do."""
+
+import io
+import json
+from xml.sax.saxutils import escape
+
+import tensorflow as tf
+from PIL import Image
+
+
+def encoded(pixels, format="PNG", orientation=None, **options):
+    file, exif = io.BytesIO(), Image.Exif()
+    if orientation:
+        exif[0x0112] = orientation
+        options["exif"] = exif
+    Image.fromarray(pixels).save(file, format, **options)
+    return file.getvalue()
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def _objects(data, record):
+    """Each object's name, and its pixel `(xmin, ymin, xmax, ymax)`."""
+    boxes = record.pixel_boxes(record.size)[:, [1, 0, 3, 2]].tolist()
+    return [(data.class_names[k - 1], box) for k, box in zip(record.labels, boxes, strict=True)]
+
+
+def voc_xml(objects, size=(64, 80), filename="a.png"):
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    text = "".join(
+        f"<object><name>{escape(name)}</name><difficult>0</difficult><bndbox>"
+        + "".join(f"<{tag}>{x:g}</{tag}>" for tag, x in zip(tags, box, strict=True))
+        + "</bndbox></object>\n"
+        for name, box in objects
+    )
+    sides = f"<size><width>{size[1]}</width><height>{size[0]}</height></size>"
+    return f"<annotation>\n<filename>{filename}</filename>{sides}\n{text}</annotation>\n"
+
+
+def write_voc(data, root, annotations="Annotations", images="JPEGImages"):
+    for x in data.records:
+        put(root / images / f"{x.name}.png", encoded(x.load()))
+        text = voc_xml(_objects(data, x), x.size, f"{x.name}.png")
+        put(root / annotations / f"{x.name}.xml", text)
+    return root
+
+
+def write_coco(data, root, split="train", first_id=1):
+    ids = {name: first_id + 3 * k for k, name in enumerate(data.class_names)}
+    content = {"categories": [{"id": k, "name": name} for name, k in ids.items()]}
+    content |= {"images": [], "annotations": []}
+    for k, x in enumerate(data.records, first_id):
+        name = put(root / f"{split}2017" / f"{x.name}.png", encoded(x.load())).name
+        sides = {"height": x.size[0], "width": x.size[1]}
+        content["images"].append({"id": k, "file_name": name, **sides})
+        for kind, (left, top, right, bottom) in _objects(data, x):
+            box = [left, top, right - left, bottom - top]
+            content["annotations"].append({"image_id": k, "category_id": ids[kind], "bbox": box})
+    text = json.dumps(content, indent=1, ensure_ascii=False)
+    put(root / "annotations" / f"instances_{split}2017.json", text)
+    return root
+
+
+def write_yolo(data, root, split="train"):
+    put(root / "classes.txt", "\n".join(data.class_names) + "\n")
+    for x in data.records:
+        put(root / "images" / split / f"{x.name}.png", encoded(x.load()))
+        lines = [
+            f"{label - 1} {(b + d) / 2} {(a + c) / 2} {d - b} {c - a}\n"
+            for label, (a, b, c, d) in zip(x.labels, x.boxes.tolist(), strict=True)
+        ]
+        put(root / "labels" / split / f"{x.name}.txt", "".join(lines))
+    return root
+
+
+def write_records(data, root, split="train", label="bbox/label", text="bbox/label_text"):
+    root.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(root / f"voc_{split}_000.tfrecord")) as writer:
+        for x in data.records:
+            example = tf.train.Example()
+            features = example.features.feature
+            features["image/encoded"].bytes_list.value.append(encoded(x.load()))
+            for side, values in zip(("ymin", "xmin", "ymax", "xmax"), x.boxes.T, strict=True):
+                features[f"image/object/bbox/{side}"].float_list.value.extend(values)
+            features[f"image/object/{label}"].int64_list.value.extend(x.labels)
+            if text:
+                names = [data.class_names[k - 1].encode() for k in x.labels]
+                features[f"image/object/{text}"].bytes_list.value.extend(names)
+            writer.write(example.SerializeToString())
+    return root
+
+
+def write_api_records(data, root):
+    items = (f"item {{\n id: {k}\n name: '{x}'\n}}\n" for k, x in enumerate(data.class_names, 1))
+    put(root / "label_map.pbtxt", "".join(items))
+    return write_records(data, root, label="class/label", text=None)
+
+
+WRITERS = [write_voc, write_coco, write_yolo, write_records, write_api_records]
