@@ -25,8 +25,8 @@ FEW_BOXES = 200
 _HELD_OUT = 0.15
 _SAMPLES, _TABLE_SAMPLES = 12_000, 5_000
 _TABLE_SIDE = 18
-_BLUR = 0.02
-_SHIFT = 0.013
+_NUDGE = 0.013  # of the image: half a cell of SSD300's first level
+_BLUR = 0.4  # of a step: a shape that is this near an object's best IoU is drawn to it too
 _ROUNDS, _STEPS = 300, 150
 _RECALL_WEIGHT, _RECALL_SOFTNESS = 0.5, 0.02
 _log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _as_trained(
 def _varied(boxes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A fixed number of boxes, each nudged, so that no size is fitted to one box's exact place."""
     chosen = boxes[np.resize(rng.permutation(len(boxes)), _SAMPLES)]
-    room = np.minimum(chosen[:, :2], 1 - chosen[:, 2:]).clip(max=_SHIFT)
+    room = np.minimum(chosen[:, :2], 1 - chosen[:, 2:]).clip(max=_NUDGE)
     return (chosen + np.tile(room * rng.uniform(-1, 1, room.shape), 2)).astype(np.float32)
 
 
@@ -182,12 +182,8 @@ def _refine(boxes: np.ndarray, grid: AnchorGrid, sizes: np.ndarray) -> list[np.n
     """
     samples, size = tf.constant(boxes), sizes.T
     for step in np.geomspace(0.05, 0.002, _STEPS, dtype=np.float32):
-        slope = run_as_graph(
-            _slope,
-            samples,
-            grid.lattice._replace(size=tf.constant(size)),
-            tf.constant(step * np.array(_BLUR / 0.05, np.float32)),
-        )
+        lattice = grid.lattice._replace(size=tf.constant(size))
+        slope = run_as_graph(_slope, samples, lattice, tf.constant(step * _BLUR, tf.float32))
         size = size * np.exp(step * np.sign(slope))
     ends = np.cumsum([len(level.sizes) for level in grid.levels])
     return np.split(size.T.astype(float) * grid.img_shape, ends[:-1])
