@@ -48,9 +48,9 @@ def with_gradients(loss):
     return run
 
 
-def per_image(function, boxes, labels):
-    """A call that maps `function` over a dataset of single, unpadded images."""
-    counts = (labels > 0).sum(axis=1)
-    images = tf.data.Dataset.from_tensor_slices((boxes, labels, counts))
-    mapped = _on_demand(images.map(lambda b, c, count: function(b[:count], c[:count])))
+def per_image(function, boxes, labels, padded=False):
+    """A call that maps `function` over a dataset of single images."""
+    images = tf.data.Dataset.from_tensor_slices((boxes, labels, (labels > 0).sum(axis=1)))
+    mapped = images.map(lambda b, c, n: function(b, c) if padded else function(b[:n], c[:n]))
+    mapped = _on_demand(mapped)
     return lambda: mapped.reduce(0, lambda count, _: count + 1)

@@ -54,10 +54,12 @@ def anchors(size):
 
 
 def encode_in_dataset(grid, boxes, labels):
-    boxes, hub = _in_pixels(grid, boxes, labels), _hub_encoder(grid)
+    boxes, hub, one = _in_pixels(grid, boxes, labels), _hub_encoder(grid), _garden_encoder(grid)
     encoders = {
         "KerasHub": lambda boxes, labels: hub(boxes[None], labels[None]),
-        "Model Garden": _garden_encoder(grid),
+        "Model Garden": one,
     }
-    compiled = {f"{k} XLA": tf.function(f, jit_compile=True) for k, f in encoders.items()}
-    return {name: per_image(f, boxes, labels) for name, f in (encoders | compiled).items()}
+    encoders |= {f"{k} XLA": tf.function(f, jit_compile=True) for k, f in encoders.items()}
+    # KerasHub needs a static number of boxes, and XLA would compile for each.
+    calls = {name: per_image(f, boxes, labels, padded=True) for name, f in encoders.items()}
+    return calls | {"Model Garden": per_image(one, boxes, labels)}

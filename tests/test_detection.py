@@ -3,6 +3,7 @@ import pytest
 from scenes import BAD_VALUE, random_boxes, ssd300_grid
 
 from tf_anchors import decode_boxes, detect, encode_boxes, reference
+from tf_anchors.ops import candidates
 
 ANCHORS = ssd300_grid().boxes.numpy()
 
@@ -113,3 +114,20 @@ def test_bad_options_are_named(options):
     ((name, value),) = options.items()
     with pytest.raises(ValueError, match=f"{name}.*{value}"):
         detect(*heads("random"), ANCHORS, **options)
+
+
+def test_an_empty_batch_gives_no_rows():
+    found = detect(*heads("random", batch=0), ANCHORS, max_detections=7)
+    assert found.boxes.shape == (0, 7, 4) and found.count.shape == (0,)
+
+
+def test_no_anchors_give_no_detections():
+    found = detect(np.zeros((2, 0, 3)), np.zeros((2, 0, 4)), np.zeros((0, 4)))
+    assert found.count.numpy().tolist() == [0, 0] and not found.boxes.numpy().any()
+
+
+@pytest.mark.parametrize("sampled", [-6, 6], ids=["the worst", "the best"])
+def test_the_result_is_exact_when_the_sampled_anchors_mislead(sampled):
+    logits, deltas = heads("random")
+    logits[0, :: candidates._EVERY, 1:] += sampled
+    assert_same(detect(logits, deltas, ANCHORS), reference.detect(logits, deltas, ANCHORS))

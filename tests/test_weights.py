@@ -108,8 +108,7 @@ def test_slims_vgg_16_restores_the_backbone(tmp_path):
     values, net = write_checkpoint(tmp_path / "vgg_16.ckpt", shapes), SSDNet(THIN)
     assert len(changed_by(lambda net: net.restore(tmp_path), net)) == 30
     assert (
-        net.named_weights["conv6/weights"][1, 2, 5, 3]
-        == values["vgg_16/fc6/weights"][3, 6, 5, 12]
+        net.named_weights["conv6/weights"][1, 2, 5, 3] == values["vgg_16/fc6/weights"][3, 6, 5, 12]
     )
 
 

@@ -11,8 +11,8 @@ from tf_anchors.net.params import SSDParams
 from tf_anchors.ops.boxes import as_boxes, decode_boxes, encode_boxes, from_centres
 from tf_anchors.ops.detection import usable_candidates
 from tf_anchors.ops.losses import Losses, multibox_loss
-from tf_anchors.ops.nms import suppress_best, suppress_in_tiles, take
-from tf_anchors.ops.search import match_every_anchor
+from tf_anchors.ops.nms import suppress_in_tiles, suppress_sorted, take
+from tf_anchors.ops.search import match
 from tf_anchors.ops.targets import Targets, as_objects, checked_scene
 
 PerLevel: TypeAlias = Sequence[TensorLike]
@@ -173,10 +173,12 @@ def _encode(
 ) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
     anchors, shapes = _flat_anchors(layers)
     scene = checked_scene(boxes[None], labels[None], anchors)
-    owner, score = match_every_anchor(scene)
-    # An anchor that overlaps nothing takes the last entry: background, in its own place.
-    classes = tf.gather(tf.pad(tf.cast(labels, tf.int64), [[0, 1]]), owner)
-    wanted = tf.gather(tf.pad(scene.boxes[0], [[0, 1], [0, 0]]), owner)
+    found = match(scene, tf.constant(1e-30), "bipartite")
+    score = found.spread(found.iou, scene.total)
+    # Objects count from 1 here, and an anchor that overlaps nothing takes a background entry 0.
+    owner = found.spread(tf.where(found.iou > 0, found.object + 1, 0), scene.total)
+    classes = tf.gather(tf.pad(tf.cast(labels, tf.int64), [[1, 0]]), owner)
+    wanted = tf.gather(tf.pad(scene.boxes[0], [[1, 0], [0, 0]]), owner)
     deltas = encode_boxes(wanted, anchors, scaling=scaling) * tf.sign(score)[:, None]
 
     def split(values: tf.Tensor, *depth: int) -> list[tf.Tensor]:
@@ -224,7 +226,7 @@ def _detected(
     if under_xla():
         scores, places = suppress_in_tiles(scores, boxes, thresholds[1], keep)
     else:
-        scores, places = suppress_best(scores, boxes, thresholds[1], keep, width)
+        scores, places = suppress_sorted(scores[..., 0], boxes, None, thresholds[1], keep)
     boxes = take(boxes, tf.minimum(places, width - 1))
     if window is not None:
         boxes = tf.clip_by_value(boxes, tf.tile(window[:2], [2]), tf.tile(window[2:], [2]))

@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.graph import TensorLike, op, repeat_while, run_as_graph, shape_of, under_xla
 from tf_anchors.ops.boxes import PRIOR_SCALING, decode_boxes
+from tf_anchors.ops.candidates import Activation, Scoring, Shortlist
 from tf_anchors.ops.heads import as_heads, check_heads
-from tf_anchors.ops.nms import suppress_best, suppress_in_tiles, take
+from tf_anchors.ops.nms import suppress_in_tiles, suppress_sorted, take
 from tf_anchors.ops.targets import as_anchor_list
 
-Activation = Literal["softmax", "sigmoid"]
-
-_GROWTH = 6
-_MOST_RANKS = 2**24  # float32 counts exactly this far
+_GROWTH = 4
 
 
 class Detections(NamedTuple):
@@ -35,16 +33,9 @@ class Detections(NamedTuple):
 @dataclass(frozen=True)
 class _Options:
     keep: int
-    activation: Activation
-    class_agnostic: bool
+    scoring: Scoring
     portable: bool
     scaling: tuple[float, ...]
-
-
-class _Shortlist(NamedTuple):
-    scores: tf.Tensor  # [B, n, classes that compete apart], 0 for what is no candidate
-    boxes: tf.Tensor  # [B, n, 4]
-    labels: tf.Tensor | None  # [B, n] where classes compete together
 
 
 @op
@@ -96,9 +87,8 @@ def detect(
     logits, deltas = as_heads(logits, deltas, anchors.shape[0])
     if activation == "softmax" and logits.shape[-1] == 1:
         raise ValueError("The logits have 1 column, the background. Pass activation='sigmoid'.")
-    options = _Options(
-        int(max_detections), activation, class_agnostic, portable or under_xla(), tuple(scaling)
-    )
+    scoring = Scoring(activation, class_agnostic)
+    options = _Options(int(max_detections), scoring, portable or under_xla(), tuple(scaling))
     thresholds = tf.constant([score_threshold, iou_threshold], tf.float32)
     heads = tf.stop_gradient(logits), tf.stop_gradient(deltas)
     return run_as_graph(_detect, *heads, anchors, thresholds, options=options)
@@ -116,13 +106,8 @@ def _detect(
         batch = _detect(logits[None], deltas[None], anchors, thresholds, options=options)
         return Detections(*(field[0] for field in batch))
     logits = check_heads(logits, deltas, shape_of(anchors)[0])
-    floor, overlap = tf.unstack(thresholds, 2)
-    if options.portable:
-        everything = _shortlist(logits, deltas, anchors, floor, options)
-        kept = suppress_in_tiles(everything.scores, everything.boxes, overlap, options.keep)
-        boxes, scores, labels = _survivors(everything, *kept)
-    else:
-        boxes, scores, labels = _widen(logits, deltas, anchors, floor, overlap, options)
+    suppress = _suppress_all if options.portable else _suppress_best
+    boxes, scores, labels = suppress(logits, deltas, anchors, *tf.unstack(thresholds, 2), options)
     real = scores > 0
     shape = [logits.shape[0], options.keep]
     return Detections(
@@ -142,38 +127,7 @@ def usable_candidates(
     return tf.where(wanted & sound, scores, 0.0), tf.where(sound, boxes, 0.0)
 
 
-def _shortlist(
-    logits: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, floor: tf.Tensor, options: _Options
-) -> _Shortlist:
-    softmax = options.activation == "softmax"
-    scores = tf.nn.softmax(logits)[..., 1:] if softmax else tf.sigmoid(logits)
-    boxes = decode_boxes(deltas, anchors, scaling=options.scaling)
-    scores, boxes = usable_candidates(scores, boxes, scores > floor)
-    if not options.class_agnostic:
-        return _Shortlist(scores, boxes, None)
-    best = tf.argmax(scores, axis=-1, output_type=tf.int32)
-    return _Shortlist(tf.reduce_max(scores, axis=-1, keepdims=True), boxes, best + 1)
-
-
-def _survivors(
-    shortlist: _Shortlist, scores: tf.Tensor, places: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    _, count, classes = shape_of(shortlist.scores)
-    row = tf.minimum(places // classes, count - 1)
-    labels = places - row * classes + 1 if shortlist.labels is None else take(shortlist.labels, row)
-    return take(shortlist.boxes, row), scores, labels
-
-
-def _score_bounds(logits: tf.Tensor, activation: Activation) -> tf.Tensor:
-    """`[B, N]` values that none of an anchor's scores exceeds, without normalising them."""
-    if activation == "softmax":
-        margin = tf.reduce_max(logits[..., 1:], axis=-1) - logits[..., 0]
-    else:
-        margin = tf.reduce_max(logits, axis=-1)
-    return tf.where(tf.math.is_nan(margin), 1.0, tf.sigmoid(margin)) * (1 + 1e-5)
-
-
-def _widen(
+def _suppress_all(
     logits: tf.Tensor,
     deltas: tf.Tensor,
     anchors: tf.Tensor,
@@ -181,33 +135,44 @@ def _widen(
     overlap: tf.Tensor,
     options: _Options,
 ) -> tuple[tf.Tensor, ...]:
-    """Suppresses the best few candidates, and more until the rest cannot change the answer."""
-    bounds = _score_bounds(logits, options.activation)
+    """Scores and decodes every anchor, so that all shapes are fixed."""
+    scores, labels = options.scoring(logits)
+    boxes = decode_boxes(deltas, anchors, scaling=options.scaling)
+    scores, boxes = usable_candidates(scores, boxes, scores > floor)
+    _, count, classes = shape_of(scores)
+    scores, places = suppress_in_tiles(scores, boxes, overlap, options.keep)
+    row = tf.minimum(places // classes, count - 1)
+    labels = places - row * classes + 1 if labels is None else take(labels, row)
+    return take(boxes, row), scores, labels
 
-    def most_above(level: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_max(tf.reduce_sum(tf.cast(bounds > level, tf.int32), axis=1))
 
-    possible = tf.maximum(most_above(floor), 1)
+def _suppress_best(
+    logits: tf.Tensor,
+    deltas: tf.Tensor,
+    anchors: tf.Tensor,
+    floor: tf.Tensor,
+    overlap: tf.Tensor,
+    options: _Options,
+) -> tuple[tf.Tensor, ...]:
+    """Suppresses the best few candidates, and more for an image that has fewer than K left."""
+    shortlist = Shortlist(logits, floor, options.scoring)
 
-    def attempt(count: tf.Tensor, width: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """Tries the `width` best candidates of the `count` best anchors. Returns the next try."""
-        count = tf.minimum(count, possible)
-        rows = tf.sort(tf.math.top_k(bounds, count, sorted=False).indices)
-        heads = take(logits, rows), take(deltas, rows), tf.gather(anchors, rows)
-        shortlist = _shortlist(*heads, floor, options)
-        offered = tf.reduce_sum(tf.cast(shortlist.scores > 0, tf.int32), axis=[1, 2])
-        tried = tf.clip_by_value(tf.reduce_max(offered), 1, width)
-        kept = suppress_best(shortlist.scores, shortlist.boxes, overlap, options.keep, tried)
+    def attempt(about: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        best = shortlist.best(about, images)
+        own = take(deltas, best.anchors), tf.gather(anchors, best.anchors)
+        boxes = decode_boxes(*own, scaling=options.scaling)
+        scores, boxes = usable_candidates(best.scores[..., None], boxes, tf.constant(True))
+        apart = None if options.scoring.class_agnostic else best.labels
+        scores, places = suppress_sorted(scores[..., 0], boxes, apart, overlap, options.keep)
+        room = [[0, 0], [0, options.keep]]  # for the places of padding
+        boxes, labels = tf.pad(boxes, [*room, [0, 0]]), tf.pad(best.labels, room)
+        short = images & ~best.complete & (scores[:, -1] <= 0)
+        return about * _GROWTH, short, take(boxes, places), scores, take(labels, places)
 
-        last = kept[0][:, -1]
-        full = last > 0
-        # An image with K survivors needs every anchor that might beat the last of them.
-        needed = most_above(tf.where(full, last, 2.0)[:, None])
-        short = tf.reduce_any(~full & ((offered > width) | (count < possible)))
-        count_next = tf.maximum(needed, tf.where(short, count * _GROWTH, count))
-        again = (short & (width < _MOST_RANKS)) | (needed > count)
-        width = tf.where(short, tf.minimum(width * _GROWTH, _MOST_RANKS), width)
-        return count_next, width, again, *_survivors(shortlist, *kept)
+    def retry(about: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        about, still, *new = attempt(about, short)
+        masks = short[:, None, None], short[:, None], short[:, None]
+        return about, still, *map(tf.where, masks, new, old)
 
-    first = tf.constant(options.keep * 3 // 2 + 32)
-    return tuple(repeat_while(lambda *state: state[2], attempt, attempt(first, first))[3:])
+    first = attempt(tf.constant(2 * options.keep + 32), tf.ones(shape_of(logits)[:1], tf.bool))
+    return tuple(repeat_while(lambda _, short, *__: tf.reduce_any(short), retry, first)[2:])

@@ -61,28 +61,41 @@ def multibox_loss(
     # Choosing rows needs no gradient, and the gradient needs only the chosen rows.
     frozen = tf.stop_gradient(logits), tf.stop_gradient(deltas)
     used, positive, count = run_as_graph(_mine, *frozen, labels, as_tensor(negative_ratio))
-    logits, labels = _rows(logits, used), _rows(labels, used)
-    log_scores = tf.nn.log_softmax(logits)
-    entropy = -tf.gather(log_scores, tf.nn.relu(labels), batch_dims=labels.shape.rank)
-    if label_smoothing:
-        entropy += label_smoothing * (-tf.reduce_mean(log_scores, axis=-1) - entropy)
-    if under_xla():
-        entropy = tf.where(used, entropy, 0.0)
-    error = tf.abs(_rows(deltas, positive) - _rows(wanted, positive))
-    near = tf.minimum(error, 1.0)
-
     replicas = tf.distribute.get_replica_context()
     if replicas is not None and replicas.num_replicas_in_sync > 1:
         count = replicas.all_reduce("SUM", count)
-    count = tf.maximum(count, 1.0)
+    tensors = logits, deltas, labels, wanted, used, positive, count
+    return run_as_graph(_losses, *tensors, *map(as_tensor, (label_smoothing, localization_weight)))
+
+
+def _losses(
+    logits: tf.Tensor,
+    deltas: tf.Tensor,
+    labels: tf.Tensor,
+    wanted: tf.Tensor,
+    used: tf.Tensor,
+    positive: tf.Tensor,
+    count: tf.Tensor,
+    smoothing: tf.Tensor,
+    weight: tf.Tensor,
+) -> Losses:
+    logits, labels = _rows(logits, used), _rows(labels, used)
+    log_scores = tf.nn.log_softmax(logits)
+    entropy = -tf.gather(log_scores, tf.nn.relu(labels), batch_dims=labels.shape.rank)
+    # A logit of minus infinity would turn a smoothing of 0 into NaN.
+    entropy += tf.math.multiply_no_nan(-tf.reduce_mean(log_scores, axis=-1) - entropy, smoothing)
+    if under_xla():
+        entropy = tf.where(used, entropy, 0.0)
+    error = tf.abs(_rows(deltas, positive) - _rows(wanted, positive))
+    near, count = tf.minimum(error, 1.0), tf.maximum(count, 1.0)
     smooth_l1 = tf.reduce_sum(near * (error - 0.5 * near))
-    return Losses(tf.reduce_sum(entropy) / count, smooth_l1 * localization_weight / count)
+    return Losses(tf.reduce_sum(entropy) / count, smooth_l1 * weight / count)
 
 
 def _rows(values: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
     """The rows at `[R, 2]` indices. Under XLA, all rows, with zeros outside a `[B, N]` mask."""
     if not under_xla():
-        return tf.gather_nd(values, chosen)
+        return tf.gather_nd(values, tf.ensure_shape(chosen, [None, 2]))
     mask = chosen if values.shape.rank == 2 else chosen[..., None]
     return tf.where(mask, values, tf.zeros([], values.dtype))
 

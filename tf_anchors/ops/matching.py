@@ -58,7 +58,8 @@ def bipartite(pairs: Pairs) -> Matches:
 
     start = settle(pairs, tf.constant(-1), tf.constant(-1.0))
     _, anchor, iou = repeat_while(lambda pairs, *_: pairs.exist(), settle, start)
-    return Matches(tf.range(tf.size(iou)), tf.reshape(anchor, [-1]), tf.reshape(iou, [-1]))
+    anchor = tf.nn.relu(tf.reshape(anchor, [-1]))
+    return Matches(tf.range(tf.size(iou)), anchor, tf.reshape(iou, [-1]))
 
 
 def _mutually_best(pairs: Pairs) -> Pairs:

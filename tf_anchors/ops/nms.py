@@ -1,46 +1,65 @@
 """Greedy non-maximum suppression of all classes at once, in order of falling score.
 
-Both functions take `scores [B, n, C]`, with 0 for what is no candidate, and `boxes [B, n, 4]`.
-Both return the best K survivors of each image: their scores `[B, K]`, zero padded, and their
-places `[B, K]` in the flattened `[n, C]`. The lowest place wins a tie.
+A score of 0 marks what is no candidate. Both functions return the best K survivors of each image:
+their scores `[B, K]`, zero padded, and their places `[B, K]`. The lowest place wins a tie.
 """
 
 import tensorflow as tf
 
-from tf_anchors.graph import Size, TensorLike, shape_of
+from tf_anchors.graph import TensorLike, shape_of
 from tf_anchors.ops.boxes import corners, iou
+from tf_anchors.ops.pairs import true_positions
 
 _TILE = 256
 
 
-def suppress_best(
-    scores: tf.Tensor, boxes: tf.Tensor, threshold: TensorLike, keep: int, width: Size
+def suppress_sorted(
+    scores: tf.Tensor, boxes: tf.Tensor, labels: tf.Tensor | None, threshold: TensorLike, keep: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Runs TensorFlow's kernel on the `width` best candidates. K survivors are the true K best."""
-    batch, count, classes = shape_of(scores)
-    top = tf.math.top_k(tf.reshape(scores, [batch, count * classes]), width)
+    """Runs TensorFlow's kernel on `[B, T]` falling scores and `[B, T, 4]` boxes.
+
+    The kernel's time grows with images x classes x boxes, however few are candidates. So each
+    label that occurs in an image becomes an image of its own, with only its own boxes.
+    Without `[B, T]` labels, all of an image's boxes compete.
+    """
+    batch, width = shape_of(scores)
+    places = tf.cast(true_positions(tf.reshape(scores > 0, [-1])), tf.int32)
+    groups = tf.truncatediv(places, width)
+    if labels is not None:
+        groups += batch * tf.gather(tf.reshape(labels, [-1]), places)
+        order = tf.argsort(groups, stable=True)
+        places, groups = tf.gather(places, order), tf.gather(groups, order)
+    sizes = tf.unique_with_counts(groups).count  # [G]
+    starts, longest = tf.cumsum(sizes, exclusive=True), tf.maximum(tf.reduce_max(sizes), 1)
+    members = tf.minimum(starts[:, None] + tf.range(longest), tf.size(places) - 1)  # [G, L]
     # The kernel breaks ties in no stated order, so it gets ranks for scores: 1 for the last.
-    ranks = tf.where(top.values > 0, tf.cast(tf.range(width, 0, -1), tf.float32), 0.0)
-    places = top.indices + tf.range(batch)[:, None] * (count * classes)
-    table = tf.scatter_nd(places[..., None], ranks, [batch * count * classes])
+    ranks = tf.cast(sizes[:, None] - tf.range(longest), tf.float32)
+    most = tf.minimum(longest, keep)
     kept = tf.image.combined_non_max_suppression(
-        boxes[:, :, None],
-        tf.reshape(table, [batch, count, classes]),
-        keep,
-        keep,
+        tf.gather(tf.reshape(boxes, [-1, 1, 4]), tf.gather(places, members)),
+        ranks[..., None],
+        most,
+        most,
         threshold,
         score_threshold=0.5,
         clip_boxes=False,
+    ).nmsed_scores
+    cells = tf.where(kept > 0)
+    alive = tf.gather(starts + sizes, cells[:, 0]) - tf.cast(tf.gather_nd(kept, cells), tf.int32)
+    alive = tf.gather(places, alive)
+    left = tf.scatter_nd(
+        alive[:, None], tf.gather(tf.reshape(scores, [-1]), alive), [batch * width]
     )
-    order = width - tf.cast(kept.nmsed_scores, tf.int32)  # padding points one past the end
-    values, indices = (tf.gather(tf.pad(x, [[0, 0], [0, 1]]), order, batch_dims=1) for x in top)
-    return values, indices
+    return tf.math.top_k(tf.pad(tf.reshape(left, [batch, width]), [[0, 0], [0, keep]]), keep)
 
 
 def suppress_in_tiles(
     scores: tf.Tensor, boxes: tf.Tensor, threshold: TensorLike, keep: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Works through the candidates a tile at a time, in ops that XLA, LiteRT and ONNX all have."""
+    """Works through the candidates a tile at a time, in ops that XLA, LiteRT and ONNX all have.
+
+    It takes `[B, n, C]` scores and `[B, n, 4]` boxes. Places are in the flattened `[n, C]`.
+    """
     batch, count, classes = shape_of(scores)
     flat = tf.pad(tf.reshape(scores, [batch, count * classes]), [[0, 0], [0, _TILE]])
     position = tf.range(count * classes + _TILE)

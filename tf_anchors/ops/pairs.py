@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_anchors.graph import shape_of, under_xla
+from tf_anchors.graph import Size, shape_of
 from tf_anchors.ops.boxes import corners, iou
 
 Side: TypeAlias = Literal["object", "anchor"]
@@ -21,12 +21,13 @@ class Matches(NamedTuple):
     anchor: tf.Tensor
     iou: tf.Tensor
 
-    def write(self, by_anchor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        """Puts `[R, ...]` values in their anchors' rows of `[B * N, ...]`."""
-        places = self.anchor
-        if under_xla():  # which alone leaves empty places, and drops an update that is out of range
-            places = tf.where(self.iou > 0, places, tf.int32.max)
-        return tf.tensor_scatter_nd_update(by_anchor, places[:, None], values)
+    def spread(self, values: tf.Tensor, total: Size) -> tf.Tensor:
+        """`[total, ...]` zeros, with `[R, ...]` values added to their anchors' rows."""
+        return tf.scatter_nd(self.anchor[:, None], values, [total, *values.shape[1:]])
+
+    def joined(self, other: "Matches") -> "Matches":
+        """These matches, and then the others."""
+        return Matches(*(tf.concat(fields, 0) for fields in zip(self, other, strict=True)))
 
 
 def measure(a: list[tf.Tensor], b: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -38,6 +39,11 @@ def measure(a: list[tf.Tensor], b: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tenso
 def true_positions(mask: tf.Tensor) -> tf.Tensor:
     """The indices at which a `[R]` mask is true."""
     return tf.squeeze(tf.where(mask), 1)
+
+
+def true_cells(mask: tf.Tensor) -> list[tf.Tensor]:
+    """The int32 rows and columns at which a 2-D mask is true."""
+    return tf.unstack(tf.cast(tf.where(mask), tf.int32), 2, axis=1)
 
 
 class PairList(NamedTuple):
@@ -121,7 +127,7 @@ class PairTable(NamedTuple):
 
     def matches(self) -> Matches:
         object = tf.maximum(self.highest(self.object, "anchor"), 0)
-        fields = object, self.anchor, tf.reduce_max(self.iou, axis=1)
+        fields = object, self.anchor, tf.nn.relu(tf.reduce_max(self.iou, axis=1))
         return Matches(*(tf.reshape(field, [-1]) for field in fields))
 
 

@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import Lattice
-from tf_anchors.graph import repeat_while, shape_of, under_xla
+from tf_anchors.graph import Size, repeat_while, shape_of, under_xla
 from tf_anchors.ops.boxes import corners, iou
 from tf_anchors.ops.matching import best, bipartite, claim, reaches, tied_for_best
-from tf_anchors.ops.pairs import Matches, PairList, PairTable, measure, true_positions
+from tf_anchors.ops.pairs import Matches, PairList, PairTable, measure, true_cells, true_positions
 from tf_anchors.ops.windows import search_windows
 
 Force: TypeAlias = Literal["bipartite", "ties"] | None
@@ -32,14 +32,28 @@ class Scene:
     lattice: Lattice | None = None
     usable: tf.Tensor | None = None  # [B * N] bool
 
+    @property
+    def total(self) -> Size:
+        """B * N."""
+        return shape_of(self.boxes)[0] * shape_of(self.anchors)[0]
 
-def match(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
-    """Each anchor's best object at an IoU of `floor` or more, then any forced matches.
 
-    Outside XLA, the results have no empty places.
+def match(scene: Scene, floor: tf.Tensor, force: Force) -> Matches:
+    """Each anchor's forced object, with an IoU of 1, or else its best at `floor` or more.
+
+    The result may have empty places, whose IoU is 0.
     """
-    if under_xla():
-        return match_all_pairs(scene, floor, force)
+    found, *forced = (_match_all_pairs if under_xla() else _match_near)(scene, floor, force)
+    if not forced:
+        return found
+    real = forced[0].iou > 0
+    taken = tf.gather(forced[0].spread(real, scene.total), found.anchor)
+    found = found._replace(iou=tf.where(taken, 0.0, found.iou))
+    return found.joined(forced[0]._replace(iou=tf.cast(real, tf.float32)))
+
+
+def _match_near(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
+    """The matches that reach `floor`, then any that are forced. They have no empty places."""
     objects = tf.cast(true_positions(tf.reshape(scene.real, [-1])), tf.int32)
     pairs, floors = _candidates(scene, objects, tf.fill(tf.shape(objects), floor))
     found = [best(pairs.keep(reaches(pairs.iou, floor)), "anchor").matches()]
@@ -53,8 +67,8 @@ def match(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
     return found
 
 
-def match_all_pairs(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
-    """`match` on the full table. Shapes are fixed, so the results have empty places."""
+def _match_all_pairs(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
+    """The same on the full table. Shapes are fixed, so the results have empty places."""
     pairs = PairTable.of(scene.boxes, scene.anchors)
     if scene.usable is not None:
         pairs = pairs.keep(tf.reshape(scene.usable, tf.shape(pairs.anchor)))
@@ -65,19 +79,6 @@ def match_all_pairs(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matche
     elif force == "ties":
         found.append(claim(pairs, tied_for_best(pairs, "object")).matches())
     return found
-
-
-def match_every_anchor(scene: Scene) -> tuple[tf.Tensor, tf.Tensor]:
-    """For one image, each anchor's object `[N]`, M if it overlaps none, and their IoU `[N]`.
-
-    A match that the bipartite rule forces has its IoU raised to 1.
-    """
-    count, objects = shape_of(scene.anchors)[:1], shape_of(scene.boxes)[1]
-    owner, score = tf.fill(count, objects), tf.zeros(count)
-    for forced, found in enumerate(match(scene, tf.constant(1e-30), "bipartite")):
-        owner = found.write(owner, found.object)
-        score = found.write(score, tf.ones_like(found.iou) if forced else found.iou)
-    return owner, score
 
 
 def _candidates(scene: Scene, objects: tf.Tensor, ceiling: tf.Tensor) -> tuple[PairList, tf.Tensor]:
@@ -91,7 +92,7 @@ def _candidates(scene: Scene, objects: tf.Tensor, ceiling: tf.Tensor) -> tuple[P
     def search_rows(rows: slice) -> tuple[tf.Tensor, ...]:
         table = iou(corners(boxes[rows, None]), columns)
         floor = floor_for(tf.reduce_max(table, axis=1), rows)
-        row, anchor = _true_cells(reaches(table, tf.maximum(floor[:, None], 1e-30)))
+        row, anchor = true_cells(reaches(table, tf.maximum(floor[:, None], 1e-30)))
         return row + rows.start, anchor, floor
 
     if scene.lattice is not None:
@@ -143,11 +144,10 @@ def _force(
     def retry(objects: tf.Tensor, ceiling: tf.Tensor, done: Matches) -> tuple[tf.Tensor, ...]:
         pairs, floors = _candidates(scene, objects, ceiling)
         if force == "bipartite":
-            total = batch * shape_of(scene.anchors)[0]
-            taken = tf.scatter_nd(done.anchor[:, None], tf.ones_like(done.anchor), [total])
-            pairs = pairs.keep(tf.equal(tf.gather(taken, pairs.anchor), 0))
+            taken = done.spread(done.iou > 0, scene.total)
+            pairs = pairs.keep(~tf.gather(taken, pairs.anchor))
         objects, ceiling, more = attempt(objects, floors, pairs)
-        return objects, ceiling, Matches(*(tf.concat(x, 0) for x in zip(done, more, strict=True)))
+        return objects, ceiling, done.joined(more)
 
     start = attempt(objects, floors, pairs)
     return repeat_while(lambda objects, *_: tf.size(objects) > 0, retry, start)[2]
@@ -164,16 +164,12 @@ def _best_owners(scene: Scene, forced: Matches) -> Matches:
         image = anchors[rows] // count
         own = corners(tf.gather(scene.anchors, anchors[rows] % count)[:, None])
         table = measure([tf.gather(column, image) for column in boxes], own)  # [rows, M]
-        row, column = _true_cells(reaches(table[0], floor[rows, None]))
+        row, column = true_cells(reaches(table[0], floor[rows, None]))
         found = (tf.gather(tf.reshape(x, [-1]), row * per_image + column) for x in table)
         return tf.gather(image, row) * per_image + column, tf.gather(anchors[rows], row), *found
 
     fields = _in_blocks(rivals, tf.size(anchors), per_image)
     return best(PairList.of(tf.size(scene.real), *fields), "anchor").matches()
-
-
-def _true_cells(mask: tf.Tensor) -> list[tf.Tensor]:
-    return tf.unstack(tf.cast(tf.where(mask), tf.int32), 2, axis=1)
 
 
 def _in_blocks(

@@ -167,21 +167,18 @@ def _assign(
         boxes, labels = boxes[None], labels[None]
     if under_xla():  # which cannot gather from an empty tensor
         boxes, labels = tf.pad(boxes, [[0, 0], [0, 1], [0, 0]]), tf.pad(labels, [[0, 0], [0, 1]])
-    total = shape_of(boxes)[0] * count
     usable = None if mask is None else tf.reshape(tf.broadcast_to(mask, shape), [-1])
     scene = checked_scene(boxes, labels, anchors, lattice, usable)
     negative_iou, positive_iou = tf.unstack(thresholds, 2)
 
-    classes = tf.zeros([total], tf.int32) if usable is None else tf.where(usable, 0, IGNORED)
-    deltas = tf.zeros([total, 4])
-    for forced, found in enumerate(match(scene, negative_iou, force)):
-        label = tf.gather(tf.reshape(labels, [-1]), found.object)
-        own = tf.gather(tf.reshape(scene.boxes, [-1, 4]), found.object)
-        delta = encode_boxes(own, tf.gather(anchors, found.anchor % count), scaling=scaling)
-        if not forced:
-            label = tf.where(reaches(found.iou, positive_iou), label, IGNORED)
-            delta = tf.where(label[:, None] > 0, delta, 0.0)
-        classes, deltas = found.write(classes, label), found.write(deltas, delta)
+    found = match(scene, negative_iou, force)
+    label = tf.gather(tf.reshape(labels, [-1]), found.object)
+    label = tf.where(reaches(found.iou, positive_iou), label, tf.where(found.iou > 0, IGNORED, 0))
+    own = tf.gather(tf.reshape(scene.boxes, [-1, 4]), found.object)
+    delta = encode_boxes(own, tf.gather(anchors, found.anchor % count), scaling=scaling)
+    deltas = found.spread(tf.where(label[:, None] > 0, delta, 0.0), scene.total)
+    classes = found.spread(label, scene.total)
+    classes = classes if usable is None else tf.where(usable, classes, IGNORED)
     return Targets(tf.reshape(classes, shape), tf.reshape(deltas, [*shape, 4]))
 
 

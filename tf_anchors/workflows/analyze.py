@@ -137,10 +137,9 @@ def analyze(data: Dataset, grid: AnchorGrid) -> Analysis:
     for table in _batches(record, max(1, _BATCH_ANCHORS // count)):
         batch = tf.constant(np.where(table[..., None] < 0, 0, boxes[table]))
         found = run_as_graph(_match, batch, grid.boxes, grid.lattice)
-        (owner, anchor), (forced_owner, forced) = ((x[0].numpy(), x[1].numpy()) for x in found)
-        kept = ~np.isin(anchor, forced)
-        np.add.at(positives, table.ravel()[np.append(owner[kept], forced_owner)], 1)
-        anchor = np.append(anchor[kept], forced) % count
+        real = found.iou.numpy() > 0
+        np.add.at(positives, table.ravel()[found.object.numpy()[real]], 1)
+        anchor = found.anchor.numpy()[real] % count
         level = first[first_shape].searchsorted(anchor, side="right") - 1
         shape = first_shape[level] + (anchor - first[first_shape][level]) % per_cell[level]
         by_shape += np.bincount(shape, minlength=len(first))

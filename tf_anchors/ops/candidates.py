@@ -1,0 +1,94 @@
+"""Scores anchors, and lists the best (anchor, class) candidates without scoring them all."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import tensorflow as tf
+
+from tf_anchors.graph import shape_of
+from tf_anchors.ops.nms import take
+from tf_anchors.ops.pairs import true_cells, true_positions
+
+Activation = Literal["softmax", "sigmoid"]
+
+_EVERY = 13  # anchors per sampled one; a prime, so that the sample meets every anchor shape
+_SLACK = 1 - 1e-5  # more than the rounding between a margin and a score
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How logits become scores. See `detect`."""
+
+    activation: Activation
+    class_agnostic: bool
+
+    def __call__(self, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """`[..., classes]` scores. If class-agnostic, the best `[..., 1]` and its label `[...]`."""
+        softmax = self.activation == "softmax"
+        scores = tf.nn.softmax(logits)[..., 1:] if softmax else tf.sigmoid(logits)
+        if not self.class_agnostic:
+            return scores, None
+        scores = _without_nan(scores)
+        best = tf.argmax(scores, axis=-1, output_type=tf.int32)
+        return tf.reduce_max(scores, axis=-1, keepdims=True), best + 1
+
+    def margins(self, logits: tf.Tensor) -> tf.Tensor:
+        """`[...]` values whose sigmoid none of an anchor's scores exceeds."""
+        if self.activation == "sigmoid":
+            return tf.reduce_max(logits, axis=-1)
+        return tf.reduce_max(logits[..., 1:], axis=-1) - logits[..., 0]
+
+
+class Candidates(NamedTuple):
+    """Each image's best, by falling score, then anchor, then class. Padding has a score of 0."""
+
+    scores: tf.Tensor  # [B, T]
+    anchors: tf.Tensor  # [B, T]
+    labels: tf.Tensor  # [B, T]
+    complete: tf.Tensor  # [B] bool: whether the image has no others
+
+
+class Shortlist:
+    """The candidates of `[B, N, C]` logits that score above `floor`.
+
+    A sample of the anchors suggests the score that a given number of candidates reach, and the
+    margins say which anchors might reach it. A poor suggestion gives too few or too many, but
+    they are always the true best.
+    """
+
+    def __init__(self, logits: tf.Tensor, floor: tf.Tensor, scoring: Scoring) -> None:
+        self.logits, self.floor, self.scoring = logits, floor, scoring
+        self.margins = scoring.margins(logits)
+        sampled = tf.gather(logits, tf.range(0, shape_of(logits)[1], _EVERY), axis=1)
+        best = _without_nan(tf.reduce_max(scoring(sampled)[0], axis=-1))
+        self.sample = tf.pad(best, [[0, 0], [0, 1]])  # past its end, everything is wanted
+
+    def best(self, about: tf.Tensor, images: tf.Tensor) -> Candidates:
+        """About that many candidates, and at most twice as many, where `[B]` `images` is true."""
+        batch, count, classes = shape_of(self.logits)
+        rank = tf.minimum(about // _EVERY + 1, tf.shape(self.sample)[1])
+        level = tf.maximum(tf.math.top_k(self.sample, rank).values[:, -1] * _SLACK, self.floor)
+        least = tf.math.log(level * _SLACK) - tf.math.log1p(level * -_SLACK)
+        hopeless = self.margins < tf.where(images, least, float("inf"))[:, None]  # NaN is not
+        rows = tf.cast(true_positions(~tf.reshape(hopeless, [-1])), tf.int32)
+
+        scores, labels = self.scoring(tf.gather(tf.reshape(self.logits, [-1, classes]), rows))
+        image = tf.truncatediv(rows, count)
+        row, column = true_cells(scores > tf.gather(level, image)[:, None])
+        scores = tf.gather(tf.reshape(scores, [-1]), row * shape_of(scores)[1] + column)
+        labels = column + 1 if labels is None else tf.gather(labels, row)
+        image = tf.gather(image, row)
+        names = tf.stack([tf.gather(rows, row) - image * count, labels], axis=1)
+
+        offered = tf.math.unsorted_segment_sum(tf.ones_like(image), image, batch)
+        slot = tf.range(tf.size(image)) - tf.gather(tf.cumsum(offered, exclusive=True), image)
+        places, width = tf.stack([image, slot], axis=1), tf.maximum(tf.reduce_max(offered), 1)
+        taken = tf.reduce_min([width, 2 * about, count * classes])
+        top = tf.math.top_k(tf.scatter_nd(places, scores, [batch, width]), taken)
+        names = take(tf.scatter_nd(places, names, [batch, width, 2]), top.indices)
+        complete = (level <= self.floor) & (offered <= 2 * about)
+        return Candidates(top.values, *tf.unstack(names, 2, axis=-1), complete)
+
+
+def _without_nan(scores: tf.Tensor) -> tf.Tensor:
+    return tf.where(scores > 0, scores, 0.0)
