@@ -17,6 +17,7 @@ lint: .venv/.dev
 bench: .venv/.dev .venv-peers/.ready
 	.venv/bin/python -m benchmarks.ops
 	.venv/bin/python -m benchmarks.scale
+	.venv/bin/python -m benchmarks.fitting
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

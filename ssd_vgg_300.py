@@ -112,6 +112,8 @@ class SSDNet(PerLevelMethods, keras.Model):
         # Assigning these as attributes would let Keras wrap their lists in its own types.
         self.__dict__.update(_geometry=Geometry(params), _params=params)
         self.parts = self._make_parts()
+        any_size = [tf.TensorSpec([None, None, None, 3])]
+        self.__dict__["_graph"] = tf.function(self._forward, any_size, autograph=False)
         # Keras cannot make variables in a TF1 graph, where the box methods must still work.
         if tf.compat.v1.executing_eagerly_outside_functions():
             self.build()
@@ -219,6 +221,9 @@ class SSDNet(PerLevelMethods, keras.Model):
             deltas.append(tf.reshape(as_tensor(moves), [*shape, 4]))
         return logits, deltas
 
+    def _forward(self, inputs: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        return self._heads(self._features(inputs))
+
     def update_feature_shapes(self, predictions: Sequence[Any]) -> None:
         """Sets `params.feat_shapes` to each layer's `[H, W, A]`, if those are static."""
         if all(None not in list(layer.shape[1:4]) for layer in predictions):
@@ -244,7 +249,7 @@ class SSDNet(PerLevelMethods, keras.Model):
     @op
     def call(self, images: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
         """Logits `[B, N, C]` and deltas `[B, N, 4]` for RGB in 0..255, at its own size."""
-        logits, deltas = self._heads(self._features(self.preprocessing.normalise(images)))
+        logits, deltas = self._forward(self.preprocessing.normalise(images))
         return join_levels(logits), join_levels(deltas)
 
     @op
@@ -268,7 +273,11 @@ class SSDNet(PerLevelMethods, keras.Model):
         images = _as_images(as_tensor(images) if options.get("portable") else images)
         images = self.preprocessing.resize(images, self.params.img_shape) if resize else images
         inputs = self.preprocessing.normalise(images)
-        logits, deltas = self._heads(self._features(inputs))
+        if tf.executing_eagerly():  # a graph fuses each convolution with its bias and ReLU
+            inputs = self._geometry.large_enough(inputs, inputs.shape[1:3])
+            logits, deltas = self._graph(inputs)
+        else:
+            logits, deltas = self._forward(inputs)
         grid = self._geometry.grid_on(ssd_feat_shapes_from_net(logits), shape_of(inputs)[1:3])
         heads = join_levels(logits), join_levels(deltas)
         return detect(*heads, grid, scaling=self.params.prior_scaling, **options)

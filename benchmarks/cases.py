@@ -165,7 +165,7 @@ CASES = {
     },
     "encode": {"201,600 boxes": partial(box_sets, None, FPN)},
     "decode": {"201,600 boxes": partial(box_sets, None, FPN)},
-    "encode_in_dataset": {"256 images of about 3 objects": partial(generated, 256, 3)},
+    "encode_in_dataset": {"32 images of about 3 objects": partial(generated, 32, 3)},
     "adapters": {"1 image, 21 classes": lambda: heads(1, 21) | {"scene": generated(1, 3)}},
     "model": {"SSD300, 1 image": picture},
     "train_step": {"SSD300, 8 images": partial(generated, 8, 13)},

@@ -26,6 +26,8 @@ def k_means(data, grid):
 
 
 def main():
+    if not DATA.is_dir():
+        raise SystemExit(f"This needs VOC2007's boxes and BCCD in {DATA}. Set TF_ANCHORS_DATA.")
     default = ta.AnchorGrid([ta.AnchorLevel(*level) for level in SSD300[0]], *SSD300[1:])
     print("| Data | Default | k-means | `fit` |\n|---|---|---|---|")
     for name, (folder, *splits) in SETS.items():

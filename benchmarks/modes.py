@@ -49,8 +49,8 @@ def with_gradients(loss):
 
 
 def per_image(function, boxes, labels, padded=False):
-    """A call that maps `function` over a dataset of single images."""
+    """A call that maps `function` over a dataset of single images, and fetches a batch of all."""
     images = tf.data.Dataset.from_tensor_slices((boxes, labels, (labels > 0).sum(axis=1)))
-    mapped = images.map(lambda b, c, n: function(b, c) if padded else function(b[:n], c[:n]))
-    mapped = _on_demand(mapped)
-    return lambda: mapped.reduce(0, lambda count, _: count + 1)
+    mapped = images.repeat().map(lambda b, c, n: function(*((b, c) if padded else (b[:n], c[:n]))))
+    stream = iter(_on_demand(mapped.batch(len(boxes))))
+    return lambda: next(stream)

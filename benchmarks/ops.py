@@ -15,7 +15,7 @@ from collections import defaultdict
 from benchmarks.cases import CASES, DATA
 
 OURS = ["function", "eager", "XLA", "tf.data", "SavedModel"]
-ROUNDS = 4
+ROUNDS = 8
 
 
 class Worker:
@@ -40,7 +40,7 @@ def race(workers, op, case, burst):
     for turn in range(ROUNDS):
         for worker, names in first.items():
             for name in names:
-                if turn < 2 or min(times[name]) < 1:
+                if turn < 3 or min(times[name]) < 1:
                     times[name] += worker.ask(name=name, seconds=burst)
     medians = {name: 1e3 * statistics.median(values) for name, values in times.items()}
     return medians, {name: 1e3 * x for calls in first.values() for name, x in calls.items()}
@@ -64,7 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the rows whose name holds one of these")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
-    parser.add_argument("--burst", type=float, default=0.12, help="seconds per turn")
+    parser.add_argument("--burst", type=float, default=0.06, help="seconds per turn")
     args = parser.parse_args()
     workers = [Worker(sys.executable, name) for name in ("ours", "peer_tensorflow")]
     workers += [Worker(args.peers, name) for name in ("peer_torchvision", "peer_keras")]

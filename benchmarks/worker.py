@@ -25,6 +25,7 @@ def serve(library):
             calls = op(**CASES[request["op"]][request["case"]]()) if op else {}
             reply = {name: seconds(call) for name, call in calls.items()}
         else:
+            time.sleep(0.03)  # until the last contender's threads have stopped spinning
             call, end = calls[request["name"]], time.perf_counter() + request["seconds"]
             reply = [seconds(call)]
             while time.perf_counter() < end:

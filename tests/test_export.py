@@ -77,11 +77,15 @@ def test_other_runtimes_give_the_same_detections(trained, images, tmp_path, name
     assert_same(detector.run(images[:batch]), trained[0].detect(images[:batch]))
 
 
-def test_int8_has_an_8_bit_backbone_and_is_nearly_as_good(trained, shapes, tmp_path):
+def test_int8_has_8_bit_convolutions_but_fine_scores_and_is_nearly_as_good(
+    trained, shapes, tmp_path
+):
     path, net = tmp_path / "int8.tflite", trained[0]
     export(net, path, int8=True, images=[x.load() for x in shapes.records[:30]])
     tensors = Interpreter(str(path)).get_tensor_details()
-    assert sum(x["dtype"] == np.int8 and x["shape"][1:3].tolist() == [3, 3] for x in tensors) == 13
+    assert sum(x["dtype"] == np.int8 and x["shape"][1:3].tolist() == [3, 3] for x in tensors) == 17
+    steps = load_detector(path)(shapes.records[0].load()).scores * 256
+    assert abs(steps - steps.round()).mean() > 0.1
     assert evaluate(path, shapes).ap50 > evaluate(net, shapes).ap50 - 0.03
 
 

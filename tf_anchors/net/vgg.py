@@ -104,9 +104,12 @@ class L2Normalization(keras.layers.Layer):
         )
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        # The sum of squares would overflow float16.
-        unit = tf.math.l2_normalize(tf.cast(features, tf.float32), axis=-1)
-        return unit * tf.cast(self.gamma, tf.float32)
+        # The sum of squares would overflow float16. LiteRT would run `l2_normalize` in eight
+        # bits with a fixed step, which leaves a unit vector of 512 channels only a few levels.
+        features, channels = tf.cast(features, tf.float32), self.gamma.shape[0]
+        power = tf.reduce_mean(features * features, axis=-1, keepdims=True)
+        scaled = features * tf.math.rsqrt(tf.maximum(power, 1e-12 / channels))
+        return scaled * (tf.cast(self.gamma, tf.float32) * channels**-0.5)
 
 
 class DilatedConv2D(keras.layers.Conv2D):

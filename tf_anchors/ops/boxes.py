@@ -18,6 +18,7 @@ MAX_LOG_GROWTH = math.log(1000 / 16)
 """Decoding grows a side at most 62.5 times, the cap that Detectron uses."""
 
 _TINY = 1e-30
+_MANY_BOXES = 30_000  # from here, a transpose repays its start-up cost against a stack
 
 
 def as_boxes(boxes: AnchorGrid | TensorLike, name: str = "boxes") -> tf.Tensor:
@@ -38,7 +39,9 @@ def corners(boxes: tf.Tensor) -> list[tf.Tensor]:
 
 
 def from_columns(columns: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The inverse of `corners`. Stacking on the last axis would take three times as long."""
+    """The inverse of `corners`."""
+    if (columns[0].shape.num_elements() or 0) < _MANY_BOXES:
+        return tf.stack(columns, axis=-1)
     stacked = tf.stack(columns)
     return tf.transpose(stacked, [*range(1, stacked.shape.rank), 0])
 

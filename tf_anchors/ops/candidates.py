@@ -21,11 +21,17 @@ class Scoring:
 
     activation: Activation
     class_agnostic: bool
+    portable: bool
 
     def __call__(self, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """`[..., classes]` scores. If class-agnostic, the best `[..., 1]` and its label `[...]`."""
-        softmax = self.activation == "softmax"
-        scores = tf.nn.softmax(logits)[..., 1:] if softmax else tf.sigmoid(logits)
+        if self.activation == "sigmoid":
+            scores = tf.sigmoid(logits)
+        elif self.portable:  # in an int8 model, LiteRT rounds its own softmax to steps of 1/256
+            odds = tf.exp(logits - tf.reduce_max(logits, axis=-1, keepdims=True))
+            scores = odds[..., 1:] * (1 / tf.reduce_sum(odds, axis=-1, keepdims=True))
+        else:
+            scores = tf.nn.softmax(logits)[..., 1:]
         if not self.class_agnostic:
             return scores, None
         scores = _without_nan(scores)

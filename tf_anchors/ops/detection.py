@@ -34,7 +34,6 @@ class Detections(NamedTuple):
 class _Options:
     keep: int
     scoring: Scoring
-    portable: bool
     scaling: tuple[float, ...]
 
 
@@ -87,8 +86,8 @@ def detect(
     logits, deltas = as_heads(logits, deltas, anchors.shape[0])
     if activation == "softmax" and logits.shape[-1] == 1:
         raise ValueError("The logits have 1 column, the background. Pass activation='sigmoid'.")
-    scoring = Scoring(activation, class_agnostic)
-    options = _Options(int(max_detections), scoring, portable or under_xla(), tuple(scaling))
+    scoring = Scoring(activation, class_agnostic, portable or under_xla())
+    options = _Options(int(max_detections), scoring, tuple(scaling))
     thresholds = tf.constant([score_threshold, iou_threshold], tf.float32)
     heads = tf.stop_gradient(logits), tf.stop_gradient(deltas)
     return run_as_graph(_detect, *heads, anchors, thresholds, options=options)
@@ -106,7 +105,7 @@ def _detect(
         batch = _detect(logits[None], deltas[None], anchors, thresholds, options=options)
         return Detections(*(field[0] for field in batch))
     logits = check_heads(logits, deltas, shape_of(anchors)[0])
-    suppress = _suppress_all if options.portable else _suppress_best
+    suppress = _suppress_all if options.scoring.portable else _suppress_best
     boxes, scores, labels = suppress(logits, deltas, anchors, *tf.unstack(thresholds, 2), options)
     real = scores > 0
     shape = [logits.shape[0], options.keep]

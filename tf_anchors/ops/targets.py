@@ -131,21 +131,21 @@ def checked_scene(
     start, end = tf.maximum(ymin, xmin), tf.minimum(ymax, xmax)
     real = (shorter > 0) & (start < 1) & (end > 0)
     faults = {
-        "The box {} is not finite. Fix it or remove it.": ~tf.math.is_finite(
-            ymin + xmin + ymax + xmax
-        ),
-        "The box {} is inverted. Give (ymin, xmin, ymax, xmax); see convert_boxes.": shorter < 0,
-        "The box {} looks like pixels. Divide by the image size; see convert_boxes.": (
+        "is not finite. Fix it or remove it.": ~tf.math.is_finite(ymin + xmin + ymax + xmax),
+        "is inverted. Give (ymin, xmin, ymax, xmax); see convert_boxes.": shorter < 0,
+        "looks like pixels. Divide by the image size; see convert_boxes.": (
             (shorter > 0) & ((longer > _LONGEST_SIDE) | (start > _FARTHEST))
         ),
-        "The box {} is labelled 0 or below -1. Classes start at 1, 0 is background, "
+        "is labelled 0 or below -1. Classes start at 1, 0 is background, "
         "and -1 marks a region to ignore.": real & (labels < 1) & tf.not_equal(labels, IGNORED),
     }
-    for message, bad in faults.items():
-        real &= ~bad
-        if not under_xla():
-            culprits = tf.where(bad)
-            real = require(real, tf.size(culprits) < 1, message, tf.gather_nd(boxes, culprits))
+    bad = tf.stack(list(faults.values()))  # [faults, B, M]
+    if under_xla():
+        real &= ~tf.reduce_any(bad, axis=0)
+    else:
+        first = tf.where(bad)[:1]
+        found = tf.gather_nd(boxes, first[:, 1:]), tf.gather(list(faults), first[:, 0])
+        real = require(real, tf.size(first) < 1, "The box {} {}", *found)
     boxes = tf.where(real[..., None], boxes, 0.0)
     return Scene(boxes, real, real & (labels > 0), anchors, lattice, usable)
 

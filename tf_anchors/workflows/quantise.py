@@ -1,6 +1,6 @@
-"""Marks a net's backbone for LiteRT's converter to run in eight bits.
+"""Marks a net's convolutions for LiteRT's converter to run in eight bits.
 
-The heads, decoding and suppression stay in float32, since eight bits would ruin scores and boxes.
+Softmax, decoding and suppression stay in float32, since eight bits would ruin scores and boxes.
 The converter's own calibration is all or nothing, and crashes on a graph with a loop.
 """
 
@@ -17,11 +17,8 @@ def mark_for_int8(net: Any, images: Sequence[np.ndarray]) -> None:
 
     This changes the `SSDNet` for good, so give it a copy.
     """
-    layers = {
-        name: layer
-        for name, layer in net.parts.items()
-        if layer.weights and "_box/" not in name  # a pool keeps the range of its input
-    }
+    # A pool keeps the range of its input.
+    layers = {name: layer for name, layer in net.parts.items() if layer.weights}
     seen: dict[str, list[tuple[float, float]]] = {}
 
     def measure(name: str, values: tf.Tensor) -> tf.Tensor:
@@ -32,7 +29,9 @@ def mark_for_int8(net: Any, images: Sequence[np.ndarray]) -> None:
 
     def rounded(name: str, values: tf.Tensor) -> tf.Tensor:
         low, high = min(0.0, np.min(seen[name])), max(1e-3, np.max(seen[name]))
-        return tf.quantization.fake_quant_with_min_max_args(values, low, high)
+        values = tf.quantization.fake_quant_with_min_max_args(values, low, high)
+        # Eight bits would spread from a head into the softmax, but stop at a sum with no range.
+        return values + 1e-30 if "_box/conv" in name else values
 
     def run(name: str, tap: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:
         first = name == next(iter(layers))

@@ -19,7 +19,7 @@ class TrainSettings:
     weight_decay: float = 0.05
     freeze: int = 2
     """How many of the first blocks keep their weights. Use 0 from scratch."""
-    plain_epochs: int = 3
+    plain_epochs: int = 7
     """How many of the last epochs show whole images, with no zooming out or cropping."""
     precision: str = "float32"
     seed: int = 0
