@@ -212,3 +212,15 @@ def test_public_data_sets_have_their_counts(shared, folder, split, images, boxes
     assert sum(x.crowd.sum() for x in data.records) == (9 if folder.startswith("coco") else 0)
     if data.records[0].image:
         data.check_images()
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    spellings = ["caf\u00e9", "cafe\u0301"]
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg", "height": 9, "width": 9}],
+        "categories": [{"id": k, "name": name} for k, name in enumerate(spellings)],
+        "annotations": [{"image_id": 1, "category_id": k, "bbox": [1, 1, 4, 4]} for k in range(2)],
+    }
+    data = read_dataset(put(tmp_path / "boxes.json", json.dumps(content)))
+    assert data.class_names == spellings[:1]
+    assert data.with_classes(["tea", spellings[1]]).records[0].labels.tolist() == [2, 2]

@@ -1,6 +1,7 @@
 """The one record type, and the cleaning that every reader's boxes go through."""
 
 import logging
+import unicodedata
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -65,9 +66,9 @@ class Dataset:
         """Renumbers the labels to follow `names`, and leaves out objects of other classes."""
         if list(names) == list(self.class_names):
             return self
-        number = {name: label for label, name in enumerate(names, 1)}
-        table = np.array([0] + [number.get(name, 0) for name in self.class_names], np.int32)
-        unknown = [name for name in self.class_names if name not in number]
+        number = {_composed(name): label for label, name in enumerate(names, 1)}
+        table = np.array([0] + [number.get(_composed(x), 0) for x in self.class_names], np.int32)
+        unknown = [name for name in self.class_names if _composed(name) not in number]
         if len(unknown) == len(self.class_names) > 0:
             raise ValueError(
                 f"The data's classes {unknown} and the model's {list(names)} have no name in "
@@ -123,8 +124,10 @@ def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Data
     """Checks, normalises and clips all boxes. Classes not in `class_names` follow, sorted."""
     images = list(images)
     objects = [x for image in images for x in image.objects]
-    names = list(dict.fromkeys([*class_names, *sorted({x.class_name for x in objects})]))
-    number = {name: label for label, name in enumerate(names, 1)}
+    spelled = [*class_names, *sorted({x.class_name for x in objects}, key=_composed)]
+    names = list(dict.fromkeys(map(_composed, spelled)))
+    label_of = {name: label for label, name in enumerate(names, 1)}
+    number = {name: label_of[_composed(name)] for name in spelled}
     owner = np.repeat(np.arange(len(images)), [len(image.objects) for image in images])
     units = np.tile(np.reshape([image.unit for image in images], (-1, 2)), 2)
     with np.errstate(all="ignore"):
@@ -155,6 +158,11 @@ def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Data
         for image, start, end in zip(images, ends, ends[1:], strict=False)
     ]
     return Dataset(records, names, dropped)
+
+
+def _composed(name: str) -> str:
+    """One spelling for an accented letter, which macOS may store as two characters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _fault(image: RawImage, index: int) -> str:
