@@ -32,7 +32,8 @@ setup(
     packages=find_packages(include=["tf_anchors*"]),
     py_modules=["ssd_vgg_300"],
     package_data={"tf_anchors": ["py.typed"]},
-    install_requires=["tensorflow>=2.20", "numpy>=2"],
+    # TensorFlow 2.22 allows NumPy 2.6, but fails on import with it.
+    install_requires=["tensorflow>=2.20", "numpy>=2,<2.6"],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["tf-anchors = tf_anchors.cli.main:run"]},
 )
