@@ -34,7 +34,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
     run_page(page)
     for command in re.findall(r"^tf-anchors (.*)", page.read_text(), re.MULTILINE):
         assert parser().parse_args(shlex.split(command, comments=True))
-    for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+    for link in re.findall(r"[^\"]\]\((?!https:)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists()
 
 

@@ -9,6 +9,7 @@ from tf_anchors import (
     assign_targets,
     decode_boxes,
     faster_rcnn_level,
+    graph,
     reference,
     sample_targets,
 )
@@ -189,3 +190,12 @@ def test_a_bad_box_is_named_or_under_xla_is_padding(in_mode, mode, box, label, m
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         assign_targets(GRID, **{"boxes": [[0, 0, 1, 1]], "labels": [1], **options})
+
+
+def test_eager_calls_of_other_sizes_and_thresholds_do_not_retrace():
+    rng = np.random.default_rng(6)
+    assign_targets(GRID, random_boxes(rng, 1, 1), [[1]])
+    traces = graph._trace.cache_info().misses
+    for k in range(2, 6):
+        assign_targets(GRID, random_boxes(rng, k, k), np.ones((k, k)), positive_iou=k / 10)
+    assert graph._trace.cache_info().misses == traces

@@ -144,7 +144,8 @@ def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Data
     dropped = len(kept) - int(kept.sum())
     if dropped:
         example = images[owner[kept.argmin()]].name
-        _log.warning("Dropped %d boxes with no area, the first in %s.", dropped, example)
+        noun = "box" if dropped == 1 else "boxes"
+        _log.warning("Dropped %d %s with no area, the first in %s.", dropped, noun, example)
 
     columns = (
         boxes[kept],

@@ -73,10 +73,10 @@ def plot_sizes(analysis: Analysis) -> Any:
     height, width = analysis.sizes[shown].T
     dots = axes.scatter(width, height, s=7, c=analysis.best_iou[shown], vmin=0, vmax=1, lw=0)
     axes.figure.colorbar(dots, label="best IoU of the object", location="bottom", aspect=40)
-    handles = [
-        axes.scatter(*np.transpose(level.sizes)[::-1], 55, "w", "osD^v<>P"[k % 8], edgecolors="k")
-        for k, level in enumerate(analysis.grid.levels)
-    ]
+    handles = []
+    for k, level in enumerate(analysis.grid.levels):
+        height, width = np.transpose(level.sizes)
+        handles.append(axes.scatter(width, height, 55, "w", marker="osD^v<>P"[k % 8], ec="k"))
     axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(optional("matplotlib.ticker", "plot").LogLocator(subs=(1, 2, 5)))
