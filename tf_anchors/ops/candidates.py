@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from tf_anchors.graph import shape_of
-from tf_anchors.ops.nms import take
-from tf_anchors.ops.pairs import true_cells, true_positions
+from tf_anchors.ops.pairs import true_positions
 
 Activation = Literal["softmax", "sigmoid"]
 
 _EVERY = 13  # anchors per sampled one; a prime, so that the sample meets every anchor shape
+_AIM = 10  # candidates per sampled one; below `_EVERY`, since too few cost more than too many
 _SLACK = 1 - 1e-5  # more than the rounding between a margin and a score
 
 
@@ -69,10 +69,10 @@ class Shortlist:
         best = _without_nan(tf.reduce_max(scoring(sampled)[0], axis=-1))
         self.sample = tf.pad(best, [[0, 0], [0, 1]])  # past its end, everything is wanted
 
-    def best(self, about: tf.Tensor, images: tf.Tensor) -> Candidates:
-        """About that many candidates, and at most twice as many, where `[B]` `images` is true."""
+    def best(self, most: tf.Tensor, images: tf.Tensor) -> Candidates:
+        """Up to that many candidates of each image for which `[B]` `images` is true."""
         batch, count, classes = shape_of(self.logits)
-        rank = tf.minimum(about // _EVERY + 1, tf.shape(self.sample)[1])
+        rank = tf.minimum(most // _AIM + 1, tf.shape(self.sample)[1])
         level = tf.maximum(tf.math.top_k(self.sample, rank).values[:, -1] * _SLACK, self.floor)
         least = tf.math.log(level * _SLACK) - tf.math.log1p(level * -_SLACK)
         hopeless = self.margins < tf.where(images, least, float("inf"))[:, None]  # NaN is not
@@ -80,20 +80,35 @@ class Shortlist:
 
         scores, labels = self.scoring(tf.gather(tf.reshape(self.logits, [-1, classes]), rows))
         image = tf.truncatediv(rows, count)
-        row, column = true_cells(scores > tf.gather(level, image)[:, None])
-        scores = tf.gather(tf.reshape(scores, [-1]), row * shape_of(scores)[1] + column)
-        labels = column + 1 if labels is None else tf.gather(labels, row)
-        image = tf.gather(image, row)
-        names = tf.stack([tf.gather(rows, row) - image * count, labels], axis=1)
+        passing = tf.reshape(scores > tf.gather(level, image)[:, None], [-1])
+        cells, columns = tf.cast(true_positions(passing), tf.int32), shape_of(scores)[1]
+        ends = tf.searchsorted(cells, tf.searchsorted(rows, tf.range(batch + 1) * count) * columns)
+        complete = (level <= self.floor) & (ends[1:] - ends[:-1] <= most)
 
-        offered = tf.math.unsorted_segment_sum(tf.ones_like(image), image, batch)
-        slot = tf.range(tf.size(image)) - tf.gather(tf.cumsum(offered, exclusive=True), image)
-        places, width = tf.stack([image, slot], axis=1), tf.maximum(tf.reduce_max(offered), 1)
-        taken = tf.reduce_min([width, 2 * about, count * classes])
-        top = tf.math.top_k(tf.scatter_nd(places, scores, [batch, width]), taken)
-        names = take(tf.scatter_nd(places, names, [batch, width, 2]), top.indices)
-        complete = (level <= self.floor) & (offered <= 2 * about)
-        return Candidates(top.values, *tf.unstack(names, 2, axis=-1), complete)
+        scores = tf.gather(tf.reshape(scores, [-1]), cells)
+        scores, places = _best_of_runs(scores, ends, tf.minimum(most, count * classes))
+        cells = _padded_gather(cells, places)
+        row = tf.truncatediv(cells, columns)
+        labels = cells - row * columns + 1 if labels is None else _padded_gather(labels, row)
+        return Candidates(scores, _padded_gather(rows - image * count, row), labels, complete)
+
+
+def _best_of_runs(scores: tf.Tensor, ends: tf.Tensor, most: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Sorts each of the B runs of `scores` between `[B + 1]` `ends`, and keeps at most `most`.
+
+    Returns:
+        The scores `[B, T]`, zero padded, and their places in the list, at most one past its end.
+    """
+    starts, width = ends[:-1, None], tf.maximum(tf.reduce_max(ends[1:] - ends[:-1]), 1)
+    places = starts + tf.range(width)
+    table = _padded_gather(scores, tf.where(places < ends[1:, None], places, ends[-1]))
+    top = tf.math.top_k(table, tf.minimum(width, most))
+    return top.values, tf.minimum(starts + top.indices, ends[-1])
+
+
+def _padded_gather(values: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """`values[places]`, with 0 one past the end."""
+    return tf.gather(tf.pad(values, [[0, 1]]), places)
 
 
 def _without_nan(scores: tf.Tensor) -> tf.Tensor:

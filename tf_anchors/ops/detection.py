@@ -106,7 +106,8 @@ def _detect(
         return Detections(*(field[0] for field in batch))
     logits = check_heads(logits, deltas, shape_of(anchors)[0])
     suppress = _suppress_all if options.scoring.portable else _suppress_best
-    boxes, scores, labels = suppress(logits, deltas, anchors, *tf.unstack(thresholds, 2), options)
+    floor, overlap = tf.unstack(thresholds, 2)
+    boxes, scores, labels = suppress(logits, deltas, anchors, floor, overlap, options)
     real = scores > 0
     shape = [logits.shape[0], options.keep]
     return Detections(
@@ -156,8 +157,8 @@ def _suppress_best(
     """Suppresses the best few candidates, and more for an image that has fewer than K left."""
     shortlist = Shortlist(logits, floor, options.scoring)
 
-    def attempt(about: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        best = shortlist.best(about, images)
+    def attempt(most: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        best = shortlist.best(most, images)
         own = take(deltas, best.anchors), tf.gather(anchors, best.anchors)
         boxes = decode_boxes(*own, scaling=options.scaling)
         scores, boxes = usable_candidates(best.scores[..., None], boxes, tf.constant(True))
@@ -166,12 +167,12 @@ def _suppress_best(
         room = [[0, 0], [0, options.keep]]  # for the places of padding
         boxes, labels = tf.pad(boxes, [*room, [0, 0]]), tf.pad(best.labels, room)
         short = images & ~best.complete & (scores[:, -1] <= 0)
-        return about * _GROWTH, short, take(boxes, places), scores, take(labels, places)
+        return most * _GROWTH, short, take(boxes, places), scores, take(labels, places)
 
-    def retry(about: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        about, still, *new = attempt(about, short)
+    def retry(most: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        most, still, *new = attempt(most, short)
         masks = short[:, None, None], short[:, None], short[:, None]
-        return about, still, *map(tf.where, masks, new, old)
+        return most, still, *map(tf.where, masks, new, old)
 
-    first = attempt(tf.constant(2 * options.keep + 32), tf.ones(shape_of(logits)[:1], tf.bool))
+    first = attempt(tf.constant(options.keep * 3 // 2 + 32), tf.ones(shape_of(logits)[:1], tf.bool))
     return tuple(repeat_while(lambda _, short, *__: tf.reduce_any(short), retry, first)[2:])
