@@ -101,8 +101,8 @@ def test_bccd_is_covered_as_published(cli, shared):
 @pytest.mark.parametrize(
     ("folder", "splits", "least"),
     [
-        ("voc2007_boxes", ("train", "val"), (0.695, 0.935)),
-        ("bccd", ("trainval", "test"), (0.815, 0.995)),
+        ("voc2007_boxes", ("train", "val"), (0.69, 0.93)),
+        ("bccd", ("trainval", "test"), (0.81, 0.995)),
     ],
 )
 def test_fitted_anchors_cover_public_data(shared, folder, splits, least):

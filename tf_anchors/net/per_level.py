@@ -158,7 +158,13 @@ def join_levels(layers: PerLevel) -> tf.Tensor:
 
 
 def _as_layers(anchors: Sequence[LayerAnchors]) -> tuple[LayerAnchors, ...]:
-    return tuple(tuple(map(as_tensor, layer)) for layer in anchors)
+    """As constants where they can be. A graph would take eager tensors as inputs, and fold none."""
+
+    def fixed(part: TensorLike) -> tf.Tensor:
+        known = None if tf.executing_eagerly() else tf.get_static_value(part)
+        return as_tensor(part if known is None else known)
+
+    return tuple(tuple(map(fixed, layer)) for layer in anchors)
 
 
 def _flat_anchors(layers: Sequence[LayerAnchors]) -> tuple[tf.Tensor, list[list[Size]]]:
@@ -178,8 +184,10 @@ def _encode(
     # Objects count from 1 here, and an anchor that overlaps nothing takes a background entry 0.
     owner = found.spread(tf.where(found.iou > 0, found.object + 1, 0), scene.total)
     classes = tf.gather(tf.pad(tf.cast(labels, tf.int64), [[1, 0]]), owner)
-    wanted = tf.gather(tf.pad(scene.boxes[0], [[1, 0], [0, 0]]), owner)
-    deltas = encode_boxes(wanted, anchors, scaling=scaling) * tf.sign(score)[:, None]
+    # An anchor with no object is its own target, which encodes as zeros.
+    rows = tf.where(owner > 0, owner - 1 + scene.total, tf.range(scene.total))
+    wanted = tf.gather(tf.concat([anchors, scene.boxes[0]], 0), rows)
+    deltas = encode_boxes(wanted, anchors, scaling=scaling)
 
     def split(values: tf.Tensor, *depth: int) -> list[tf.Tensor]:
         parts = tf.split(values, [h * w * a for h, w, a in shapes], num=len(shapes))
