@@ -54,12 +54,14 @@ def anchors(size):
 
 
 def encode_in_dataset(grid, boxes, labels):
-    boxes, hub, one = _in_pixels(grid, boxes, labels), _hub_encoder(grid), _garden_encoder(grid)
+    boxes, hub = _in_pixels(grid, boxes, labels), _hub_encoder(grid)
     encoders = {
         "KerasHub": lambda boxes, labels: hub(boxes[None], labels[None]),
-        "Model Garden": one,
+        "Model Garden": _garden_encoder(grid),
     }
     encoders |= {f"{k} XLA": tf.function(f, jit_compile=True) for k, f in encoders.items()}
     # KerasHub needs a static number of boxes, and XLA would compile for each.
-    calls = {name: per_image(f, boxes, labels, padded=True) for name, f in encoders.items()}
-    return calls | {"Model Garden": per_image(one, boxes, labels)}
+    return {
+        name: per_image(f, boxes, labels, padded=name != "Model Garden")
+        for name, f in encoders.items()
+    }

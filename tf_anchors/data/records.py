@@ -68,7 +68,7 @@ class Dataset:
             return self
         number = {_composed(name): label for label, name in enumerate(names, 1)}
         table = np.array([0] + [number.get(_composed(x), 0) for x in self.class_names], np.int32)
-        unknown = [name for name in self.class_names if _composed(name) not in number]
+        unknown = [name for label, name in enumerate(self.class_names, 1) if not table[label]]
         if len(unknown) == len(self.class_names) > 0:
             raise ValueError(
                 f"The data's classes {unknown} and the model's {list(names)} have no name in "

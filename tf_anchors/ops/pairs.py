@@ -41,11 +41,6 @@ def true_positions(mask: tf.Tensor) -> tf.Tensor:
     return tf.squeeze(tf.where(mask), 1)
 
 
-def true_cells(mask: tf.Tensor) -> list[tf.Tensor]:
-    """The int32 rows and columns at which a 2-D mask is true."""
-    return tf.unstack(tf.cast(tf.where(mask), tf.int32), 2, axis=1)
-
-
 class PairList(NamedTuple):
     """Only the pairs that can matter. Work grows with their number, which XLA cannot know."""
 

@@ -10,7 +10,7 @@ from tf_anchors.anchors.grid import Lattice
 from tf_anchors.graph import Size, repeat_while, shape_of, under_xla
 from tf_anchors.ops.boxes import corners, iou
 from tf_anchors.ops.matching import best, bipartite, claim, reaches, tied_for_best
-from tf_anchors.ops.pairs import Matches, PairList, PairTable, measure, true_cells, true_positions
+from tf_anchors.ops.pairs import Matches, PairList, PairTable, measure, true_positions
 from tf_anchors.ops.windows import search_windows
 
 Force: TypeAlias = Literal["bipartite", "ties"] | None
@@ -43,42 +43,44 @@ def match(scene: Scene, floor: tf.Tensor, force: Force) -> Matches:
 
     The result may have empty places, whose IoU is 0.
     """
-    found, *forced = (_match_all_pairs if under_xla() else _match_near)(scene, floor, force)
-    if not forced:
+    found, forced = (_match_all_pairs if under_xla() else _match_near)(scene, floor, force)
+    if forced is None:
         return found
-    real = forced[0].iou > 0
-    taken = tf.gather(forced[0].spread(real, scene.total), found.anchor)
+    real = forced.iou > 0
+    taken = tf.gather(forced.spread(real, scene.total), found.anchor)
     found = found._replace(iou=tf.where(taken, 0.0, found.iou))
-    return found.joined(forced[0]._replace(iou=tf.cast(real, tf.float32)))
+    return found.joined(forced._replace(iou=tf.cast(real, tf.float32)))
 
 
-def _match_near(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
+def _match_near(scene: Scene, floor: tf.Tensor, force: Force) -> tuple[Matches, Matches | None]:
     """The matches that reach `floor`, then any that are forced. They have no empty places."""
     objects = tf.cast(true_positions(tf.reshape(scene.real, [-1])), tf.int32)
     pairs, floors = _candidates(scene, objects, tf.fill(tf.shape(objects), floor))
-    found = [best(pairs.keep(reaches(pairs.iou, floor)), "anchor").matches()]
-    if force is not None:
-        forcing = tf.reshape(scene.forcing, [-1])
-        wanting = true_positions(tf.gather(forcing, objects))
-        objects, floors = tf.gather(objects, wanting), tf.gather(floors, wanting)
-        pairs = pairs.keep(pairs.look_up(forcing, "object"))
-        forced = _force(scene, objects, floors, pairs, force)
-        found.append(_best_owners(scene, forced) if force == "ties" else forced)
-    return found
+    found = best(pairs.keep(reaches(pairs.iou, floor)), "anchor").matches()
+    if force is None:
+        return found, None
+    forcing = tf.reshape(scene.forcing, [-1])
+    wanting = true_positions(tf.gather(forcing, objects))
+    objects, floors = tf.gather(objects, wanting), tf.gather(floors, wanting)
+    pairs = pairs.keep(pairs.look_up(forcing, "object"))
+    forced = _force(scene, objects, floors, pairs, force)
+    return found, _best_owners(scene, forced) if force == "ties" else forced
 
 
-def _match_all_pairs(scene: Scene, floor: tf.Tensor, force: Force) -> list[Matches]:
+def _match_all_pairs(
+    scene: Scene, floor: tf.Tensor, force: Force
+) -> tuple[Matches, Matches | None]:
     """The same on the full table. Shapes are fixed, so the results have empty places."""
     pairs = PairTable.of(scene.boxes, scene.anchors)
     if scene.usable is not None:
         pairs = pairs.keep(tf.reshape(scene.usable, tf.shape(pairs.anchor)))
-    found = [best(pairs.keep(reaches(pairs.iou, floor)), "anchor").matches()]
+    found = best(pairs.keep(reaches(pairs.iou, floor)), "anchor").matches()
+    if force is None:
+        return found, None
     pairs = pairs.keep(scene.forcing[..., None])
     if force == "bipartite":
-        found.append(bipartite(pairs))
-    elif force == "ties":
-        found.append(claim(pairs, tied_for_best(pairs, "object")).matches())
-    return found
+        return found, bipartite(pairs)
+    return found, claim(pairs, tied_for_best(pairs, "object")).matches()
 
 
 def _candidates(scene: Scene, objects: tf.Tensor, ceiling: tf.Tensor) -> tuple[PairList, tf.Tensor]:
@@ -92,7 +94,7 @@ def _candidates(scene: Scene, objects: tf.Tensor, ceiling: tf.Tensor) -> tuple[P
     def search_rows(rows: slice) -> tuple[tf.Tensor, ...]:
         table = iou(corners(boxes[rows, None]), columns)
         floor = floor_for(tf.reduce_max(table, axis=1), rows)
-        row, anchor = true_cells(reaches(table, tf.maximum(floor[:, None], 1e-30)))
+        row, anchor = _true_cells(reaches(table, tf.maximum(floor[:, None], 1e-30)))
         return row + rows.start, anchor, floor
 
     if scene.lattice is not None:
@@ -164,12 +166,16 @@ def _best_owners(scene: Scene, forced: Matches) -> Matches:
         image = anchors[rows] // count
         own = corners(tf.gather(scene.anchors, anchors[rows] % count)[:, None])
         table = measure([tf.gather(column, image) for column in boxes], own)  # [rows, M]
-        row, column = true_cells(reaches(table[0], floor[rows, None]))
+        row, column = _true_cells(reaches(table[0], floor[rows, None]))
         found = (tf.gather(tf.reshape(x, [-1]), row * per_image + column) for x in table)
         return tf.gather(image, row) * per_image + column, tf.gather(anchors[rows], row), *found
 
     fields = _in_blocks(rivals, tf.size(anchors), per_image)
     return best(PairList.of(tf.size(scene.real), *fields), "anchor").matches()
+
+
+def _true_cells(mask: tf.Tensor) -> list[tf.Tensor]:
+    return tf.unstack(tf.cast(tf.where(mask), tf.int32), 2, axis=1)
 
 
 def _in_blocks(
