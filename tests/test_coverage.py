@@ -99,16 +99,18 @@ def test_bccd_is_covered_as_published(cli, shared):
 
 
 @pytest.mark.parametrize(
-    ("folder", "splits", "least"),
+    ("folder", "splits", "least", "goal"),
     [
-        ("voc2007_boxes", ("train", "val"), (0.69, 0.93)),
-        ("bccd", ("trainval", "test"), (0.81, 0.995)),
+        ("voc2007_boxes", ("train", "val"), (0.69, 0.93), (0.70, 0.94)),
+        ("bccd", ("trainval", "test"), (0.81, 0.995), (0.82, 0.995)),
     ],
 )
-def test_fitted_anchors_cover_public_data(shared, folder, splits, least):
+def test_fitted_anchors_cover_public_data(shared, folder, splits, least, goal):
     seen, unseen = (ta.read_dataset(shared / folder, split) for split in splits)
     found = coverage(ta.analyze(unseen, ta.fit_anchors(seen, GRID).grid).best_iou)
     assert found["mean_best_iou"] >= least[0] and found["recall"] >= least[1]
+    if found["mean_best_iou"] < goal[0] or found["recall"] < goal[1]:
+        pytest.xfail(f"{found} is short of the goal {goal}")
 
 
 def test_a_cells_picture_shows_that_cells_anchors():
