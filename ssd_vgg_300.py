@@ -25,15 +25,15 @@ from tf_anchors.anchors.ssd import (
 )
 from tf_anchors.files import PathLike, check_version
 from tf_anchors.graph import TensorLike, as_tensor, op, shape_of
-from tf_anchors.net import vgg
-from tf_anchors.net.geometry import Geometry
-from tf_anchors.net.params import SSDParams, from_config, to_config
-from tf_anchors.net.per_level import PerLevelMethods, join_levels
-from tf_anchors.net.preprocessing import PREPROCESSING, Preprocessing
+from tf_anchors.models.preprocessing import PREPROCESSING, Preprocessing
+from tf_anchors.models.ssd import vgg
+from tf_anchors.models.ssd.geometry import Geometry
+from tf_anchors.models.ssd.params import SSDParams, from_config, to_config
+from tf_anchors.models.ssd.per_level import PerLevelMethods, join_levels
+from tf_anchors.models.ssd.weights import restore
 from tf_anchors.ops.detection import Detections, detect
 from tf_anchors.ops.losses import multibox_loss
 from tf_anchors.ops.targets import assign_targets
-from tf_anchors.workflows.weights import restore
 
 __all__ = [
     "SSD300",

@@ -4,7 +4,7 @@ import numpy as np
 
 import tf_anchors as ta
 from benchmarks.cases import DATA, SSD300
-from tf_anchors.workflows.analyze import objects_of
+from tf_anchors.analysis.analyze import objects_of
 
 SETS = {"VOC2007": ("voc2007_boxes", "train", "val"), "BCCD": ("bccd", "trainval", "test")}
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_anchors as ta
 from benchmarks.modes import ALL, in_modes, per_image, with_gradients
 from ssd_vgg_300 import SSD300, SSDNet
-from tf_anchors.workflows.train import _learner, _step_function
+from tf_anchors.training.train import _learner, _step_function
 
 
 def targets(grid, boxes, labels):

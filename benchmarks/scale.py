@@ -80,13 +80,13 @@ def read_coco(folder, images):
 def evaluate(folder, images):
     """All but the net: a stand-in returns the same 50 detections for each image."""
     import tf_anchors as ta
-    from tf_anchors.workflows.detectors import Detector
+    from tf_anchors.serving.runners import Runner
 
     data, rng = ta.read_dataset(_coco_file(folder, images, 7)), np.random.default_rng(1)
     records = [x._replace(image=np.zeros((1, 1, 3), np.uint8)) for x in data.records]
     found = {"boxes": [cases.random_boxes(rng, 50)], "scores": rng.random((1, 50))}
     found |= {"labels": rng.integers(1, 21, (1, 50)), "count": [50]}
-    detector = Detector(lambda _: found, data.class_names)
+    detector = Runner(lambda _: found, data.class_names)
     return lambda: ta.evaluate(detector, ta.Dataset(records, data.class_names))
 
 

@@ -10,7 +10,7 @@ from scenes import BAD_VALUE, CHAIN, MAPS, RATIOS, STRIDES, random_levels, ssd30
 import ssd_vgg_300 as ssd
 import tf_anchors as ta
 from tf_anchors import AnchorGrid, AnchorLevel, reference
-from tf_anchors.net.geometry import Geometry
+from tf_anchors.models.ssd.geometry import Geometry
 
 SIZES = list(zip(CHAIN, CHAIN[1:], strict=False))
 

@@ -11,7 +11,7 @@ from scenes import ssd300_grid, tiny_net
 import tf_anchors as ta
 from ssd_vgg_300 import SSD300, SSDNet
 from tf_anchors import Dataset, plot, reference
-from tf_anchors.workflows.analyze import coverage
+from tf_anchors.analysis.analyze import coverage
 
 GRID = ssd300_grid()
 

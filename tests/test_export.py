@@ -12,8 +12,8 @@ from test_limits import png_that_claims
 
 from tf_anchors import evaluate, export, load_detector, load_image
 from tf_anchors.data.encoded import decode_upright
-from tf_anchors.workflows.detectors import as_detector
-from tf_anchors.workflows.export import check
+from tf_anchors.serving.export import check
+from tf_anchors.serving.runners import as_runner
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +91,14 @@ def test_int8_has_8_bit_convolutions_but_fine_scores_and_is_nearly_as_good(
 
 @pytest.mark.parametrize("fault", ["weights", "boxes", "labels"])
 def test_the_check_notices_a_model_that_differs(trained, images, fault):
-    source = as_detector(trained[0])
+    source = as_runner(trained[0])
     spoil = {"boxes": lambda x: x[..., ::-1], "labels": lambda x: x % 3 + 1}
 
     def spoiled(batch):
         outputs = source.run(batch)
         return outputs | {fault: spoil[fault](outputs[fault])}
 
-    other = as_detector(tiny_net()) if fault == "weights" else type(source)(spoiled, [])
+    other = as_runner(tiny_net()) if fault == "weights" else type(source)(spoiled, [])
     with pytest.raises(ValueError, match="agrees with the source on only"):
         check(source, other, images, 0.01, 1e-3)
 
@@ -113,9 +113,7 @@ def test_nothing_is_overwritten_unasked_or_by_a_failed_export(trained, tmp_path,
     with pytest.raises(FileExistsError, match="other files"):
         export(trained[0], notes.parent, overwrite=True)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="agrees"):
-        patch.setattr(
-            "tf_anchors.workflows.export.load_detector", lambda _: as_detector(tiny_net())
-        )
+        patch.setattr("tf_anchors.serving.export.load_detector", lambda _: as_runner(tiny_net()))
         export(trained[0], old.parent, overwrite=True)
     assert old.read_text() == "old" and sorted(tmp_path.iterdir()) == [notes.parent, old.parent]
     export(trained[0], old.parent, overwrite=True)

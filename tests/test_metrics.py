@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tf_anchors import Dataset, evaluate, read_dataset, reference
-from tf_anchors.workflows.detectors import Detector
-from tf_anchors.workflows.metrics import Scored, coco_ap, voc_curves
+from tf_anchors.evaluation.metrics import Scored, coco_ap, voc_curves
+from tf_anchors.serving.runners import Runner
 
 A, B, FAR = [0, 0, 9, 9], [20, 20, 29, 39], [90, 90, 99, 99]
 
@@ -51,7 +51,7 @@ def test_evaluate_matches_names_and_lists_absent_classes(shapes):
             k: [v] for k, v in zip(("boxes", "scores", "labels", "count"), outputs, strict=True)
         }
 
-    report = evaluate(Detector(perfect, ["cat", *shapes.class_names[::-1]]), shapes).as_dict()
+    report = evaluate(Runner(perfect, ["cat", *shapes.class_names[::-1]]), shapes).as_dict()
     assert [report[x] for x in ("ap", "ap50", "voc_ap_11_point")] == pytest.approx([1, 1, 1])
     assert report["absent"] == ["cat"] and set(report["classes"]) == set(shapes.class_names)
 

@@ -17,7 +17,7 @@ from scenes import tiny_net
 import tf_anchors as ta
 from tf_anchors import reference
 from tf_anchors.cli.models import load_net
-from tf_anchors.workflows.detectors import as_detector
+from tf_anchors.serving.runners import as_runner
 
 VERSIONS = sorted((Path(__file__).parent / "stored").glob("version_*"))
 EXPORTS = ["saved_model", "model.tflite", "model.onnx"]
@@ -47,7 +47,7 @@ def assert_detects_as_stored(detector, folder):
 
 @pytest.mark.parametrize("load", [load_net, keras.saving.load_model])
 def test_a_model_detects_as_it_did(folder, load):
-    assert_detects_as_stored(as_detector(load(str(folder / "model.keras"))), folder)
+    assert_detects_as_stored(as_runner(load(str(folder / "model.keras"))), folder)
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -58,7 +58,7 @@ def test_an_export_detects_as_it_did(folder, name):
 def test_a_run_resumes_from_its_checkpoint(folder, tmp_path):
     run, net = shutil.copytree(folder / "run", tmp_path / "run"), new_net()
     assert ta.train(net, DATA, run, SETTINGS, progress=False) == []
-    assert_detects_as_stored(as_detector(net), folder)
+    assert_detects_as_stored(as_runner(net), folder)
     assert len(ta.train(net, DATA, run, replace(SETTINGS, epochs=3), progress=False)) == 1
 
 
@@ -76,7 +76,7 @@ def store(folder):
     ta.save_anchors(net.anchor_grid(), folder / "anchors.json")
     for name in EXPORTS:
         ta.export(net, folder / name, max_detections=5)
-    found = as_detector(net)(IMAGE)
+    found = as_runner(net)(IMAGE)
     fields = {name: getattr(found, name)[:5].tolist() for name in ("boxes", "scores", "labels")}
     (folder / "detections.json").write_text(json.dumps(fields) + "\n")
 

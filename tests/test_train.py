@@ -15,7 +15,7 @@ from training_job import SETTINGS, job
 
 from tf_anchors import Dataset, TrainSettings, evaluate, train
 from tf_anchors.cli.models import load_net
-from tf_anchors.workflows.runs import Run
+from tf_anchors.training.runs import Run
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_run_resumes_in_the_middle_of_an_epoch(one_device, tmp_path, monkeypat
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tf_anchors.workflows.train._SAVE_EVERY", 2)
+        patch.setattr("tf_anchors.training.train._SAVE_EVERY", 2)
         patch.setattr(Run, "save", interrupt)
         job(tmp_path)
     np.testing.assert_allclose(job(tmp_path)[0], one_device, atol=1e-6)

@@ -11,8 +11,8 @@ import ssd_vgg_300
 from ssd_vgg_300 import SSD300, SSD512, SSDNet
 from tf_anchors import load_detector, load_imagenet
 from tf_anchors.cli.models import load_net
-from tf_anchors.net.per_level import join_levels
-from tf_anchors.workflows.weights import transfer
+from tf_anchors.models.ssd.per_level import join_levels
+from tf_anchors.models.ssd.weights import transfer
 
 THIN = SSD300._replace(width=0.03)
 

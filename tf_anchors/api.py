@@ -1,5 +1,8 @@
 """The names that `tf_anchors` offers."""
 
+from tf_anchors.analysis import plot
+from tf_anchors.analysis.analyze import analyze
+from tf_anchors.analysis.fit import fit_anchors
 from tf_anchors.anchors.grid import AnchorGrid, generate_anchors
 from tf_anchors.anchors.levels import AnchorLevel, faster_rcnn_level, fpn_levels, ssd_level
 from tf_anchors.anchors.storage import load_anchors, save_anchors
@@ -9,19 +12,16 @@ from tf_anchors.data.pipeline import Pipeline
 from tf_anchors.data.read import read_dataset
 from tf_anchors.data.records import Dataset, Record
 from tf_anchors.data.shapes import generate_shapes
+from tf_anchors.evaluation.evaluate import evaluate
+from tf_anchors.models.ssd.weights import load_imagenet
 from tf_anchors.ops.boxes import convert_boxes, decode_boxes, encode_boxes, pairwise_iou
 from tf_anchors.ops.detection import Detections, detect
 from tf_anchors.ops.losses import Losses, multibox_loss
 from tf_anchors.ops.targets import Targets, assign_targets, sample_targets
-from tf_anchors.workflows import plot
-from tf_anchors.workflows.analyze import analyze
-from tf_anchors.workflows.detectors import load_detector
-from tf_anchors.workflows.evaluate import evaluate
-from tf_anchors.workflows.export import export
-from tf_anchors.workflows.fit import fit_anchors
-from tf_anchors.workflows.settings import TrainSettings
-from tf_anchors.workflows.train import default_strategy, train
-from tf_anchors.workflows.weights import load_imagenet
+from tf_anchors.serving.export import export
+from tf_anchors.serving.runners import load_detector
+from tf_anchors.training.settings import TrainSettings
+from tf_anchors.training.train import default_strategy, train
 
 __all__ = [
     "AnchorGrid",

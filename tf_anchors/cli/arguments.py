@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from tf_anchors import __version__
-from tf_anchors.workflows.settings import EXPORT_FORMATS, PRECISIONS, TrainSettings
+from tf_anchors.serving.formats import EXPORT_FORMATS
+from tf_anchors.training.settings import PRECISIONS, TrainSettings
 
 NET_PRESETS = ("ssd300", "ssd300_voc", "ssd512")
 PRESET_ADVICE = (

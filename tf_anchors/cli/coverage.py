@@ -3,15 +3,15 @@
 from argparse import Namespace
 from typing import Any
 
+from tf_anchors.analysis import plot
+from tf_anchors.analysis.analyze import analyze
+from tf_anchors.analysis.fit import fit_anchors
 from tf_anchors.anchors.storage import save_anchors
 from tf_anchors.cli.models import grid_from
 from tf_anchors.cli.printing import print_json, print_table
 from tf_anchors.data.read import read_dataset
 from tf_anchors.files import check_free
-from tf_anchors.workflows import plot
-from tf_anchors.workflows.analyze import analyze
-from tf_anchors.workflows.fit import fit_anchors
-from tf_anchors.workflows.settings import TrainSettings
+from tf_anchors.training.settings import TrainSettings
 
 _COLUMNS = {
     "objects": "objects",

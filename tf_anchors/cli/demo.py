@@ -10,17 +10,17 @@ import tensorflow as tf
 
 from ssd_vgg_300 import SSD300, SSDNet
 from tf_anchors import reference
+from tf_anchors.analysis import plot
+from tf_anchors.analysis.analyze import analyze
 from tf_anchors.cli.coverage import print_analysis
 from tf_anchors.cli.inference import print_evaluation
 from tf_anchors.data.shapes import generate_shapes
-from tf_anchors.net.params import checked_levels
-from tf_anchors.workflows import plot
-from tf_anchors.workflows.analyze import analyze
-from tf_anchors.workflows.detectors import load_detector
-from tf_anchors.workflows.evaluate import evaluate
-from tf_anchors.workflows.export import export
-from tf_anchors.workflows.settings import TrainSettings
-from tf_anchors.workflows.train import train
+from tf_anchors.evaluation.evaluate import evaluate
+from tf_anchors.models.ssd.params import checked_levels
+from tf_anchors.serving.export import export
+from tf_anchors.serving.runners import load_detector
+from tf_anchors.training.settings import TrainSettings
+from tf_anchors.training.train import train
 
 _SMALL = (160, 160)
 

@@ -6,22 +6,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from tf_anchors.analysis import plot
 from tf_anchors.cli.models import load_net
 from tf_anchors.cli.printing import print_json, print_table
 from tf_anchors.data.folders import find_images
 from tf_anchors.data.images import ImageFiles, load_image
 from tf_anchors.data.read import read_dataset
+from tf_anchors.evaluation.evaluate import evaluate
 from tf_anchors.files import check_free
-from tf_anchors.workflows import plot
-from tf_anchors.workflows.detectors import Detector, as_detector
-from tf_anchors.workflows.evaluate import evaluate
-from tf_anchors.workflows.export import export
+from tf_anchors.serving.export import export
+from tf_anchors.serving.runners import Runner, as_runner
 
 _CALIBRATION_IMAGES = 100
 
 
-def _detector(path: str, **options: Any) -> Detector:
-    return as_detector(load_net(path) if path.endswith(".keras") else path, **options)
+def _detector(path: str, **options: Any) -> Runner:
+    return as_runner(load_net(path) if path.endswith(".keras") else path, **options)
 
 
 def run_detect(args: Namespace) -> int:

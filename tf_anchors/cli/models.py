@@ -12,7 +12,7 @@ from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.anchors.levels import faster_rcnn_level, fpn_levels
 from tf_anchors.anchors.storage import load_anchors
 from tf_anchors.files import MAX_FILE_BYTES
-from tf_anchors.net.geometry import Geometry
+from tf_anchors.models.ssd.geometry import Geometry
 
 PRESETS = {"ssd300": SSD300, "ssd300_voc": SSD300_VOC, "ssd512": SSD512}
 _PYRAMIDS = {

@@ -7,6 +7,7 @@ from pathlib import Path
 import keras
 
 from ssd_vgg_300 import SSDNet, SSDParams
+from tf_anchors.analysis.fit import fit_anchors
 from tf_anchors.cli.arguments import PRESET_ADVICE
 from tf_anchors.cli.models import PRESETS, load_net
 from tf_anchors.data.folders import NoSuchSplit
@@ -14,11 +15,10 @@ from tf_anchors.data.read import read_dataset
 from tf_anchors.data.records import Dataset
 from tf_anchors.data.voc import VOC_CLASSES
 from tf_anchors.files import check_free, read_lines, staged
-from tf_anchors.net.geometry import Geometry
-from tf_anchors.workflows.fit import fit_anchors
-from tf_anchors.workflows.settings import TrainSettings
-from tf_anchors.workflows.train import default_strategy, train
-from tf_anchors.workflows.weights import Checkpoint, load_imagenet, transfer
+from tf_anchors.models.ssd.geometry import Geometry
+from tf_anchors.models.ssd.weights import Checkpoint, load_imagenet, transfer
+from tf_anchors.training.settings import TrainSettings
+from tf_anchors.training.train import default_strategy, train
 
 _log = logging.getLogger(__name__)
 

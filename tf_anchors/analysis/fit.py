@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_anchors.analysis.analyze import GOOD_IOU, best_anchors, coverage, objects_of
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
 from tf_anchors.anchors.levels import AnchorLevel
 from tf_anchors.data.augment import random_window, seen_through
 from tf_anchors.data.records import Dataset
 from tf_anchors.graph import run_as_graph
 from tf_anchors.ops.windows import fit_shapes
-from tf_anchors.workflows.analyze import GOOD_IOU, best_anchors, coverage, objects_of
 
 FEW_BOXES = 200
 

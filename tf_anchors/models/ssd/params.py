@@ -12,7 +12,7 @@ from tf_anchors.anchors.levels import AnchorLevel, Stride, positive_numbers
 from tf_anchors.anchors.ssd import ssd_levels
 from tf_anchors.anchors.storage import load_anchors
 from tf_anchors.files import PathLike
-from tf_anchors.net.preprocessing import PREPROCESSING
+from tf_anchors.models.preprocessing import PREPROCESSING
 
 _PER_LEVEL = ("feat_shapes", "anchor_sizes", "anchor_ratios", "anchor_steps", "normalizations")
 

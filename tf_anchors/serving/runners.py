@@ -28,7 +28,7 @@ _SIDE_EFFECTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Detector:
+class Runner:
     """Call it on one uint8 `[H, W, 3]` image, for `Detections` as arrays without padding."""
 
     run: Callable[[np.ndarray], Mapping[str, Any]]
@@ -40,18 +40,18 @@ class Detector:
         return Detections(boxes[:count], scores[:count], labels[:count], count)
 
 
-def as_detector(model: Any, **options: Any) -> Detector:
+def as_runner(model: Any, **options: Any) -> Runner:
     """Wraps an `SSDNet`, with `options` for its `detect`, or loads an exported model's path."""
-    if isinstance(model, Detector):
+    if isinstance(model, Runner):
         return model
     if isinstance(model, str | os.PathLike):
         return load_detector(model)
     spec = tf.TensorSpec([1, None, None, 3], tf.uint8)
     run = tf.function(lambda x: model.detect(x, **options)._asdict(), [spec], autograph=False)
-    return Detector(run, model.class_names)
+    return Runner(run, model.class_names)
 
 
-def load_detector(path: PathLike) -> Detector:
+def load_detector(path: PathLike) -> Runner:
     """Loads a model that `export` wrote, in the runtime that its contents call for."""
     path = Path(path)
     if path.is_dir():
@@ -63,7 +63,7 @@ def load_detector(path: PathLike) -> Detector:
         run, text = load(path)
         metadata = json.loads(text)
         check_version(metadata["format_version"], EXPORT_VERSION)
-        return Detector(run, metadata["class_names"])
+        return Runner(run, metadata["class_names"])
     except ImportError:
         raise
     except Exception as error:  # each runtime has its own, with no common base

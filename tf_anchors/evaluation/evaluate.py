@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tf_anchors.data.records import Dataset, Record
-from tf_anchors.workflows.detectors import Detector, as_detector
-from tf_anchors.workflows.metrics import Curve, Scored, coco_ap, voc_curves
-from tf_anchors.workflows.progress import progress_bar
+from tf_anchors.evaluation.metrics import Curve, Scored, coco_ap, voc_curves
+from tf_anchors.progress import progress_bar
+from tf_anchors.serving.runners import Runner, as_runner
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ def evaluate(model: Any, data: Dataset, *, progress: bool = False) -> Evaluation
     """Runs a model on each image, and measures VOC and COCO average precision.
 
     Args:
-        model: An `SSDNet`, a `Detector`, or the path of an exported model.
+        model: An `SSDNet`, a `Runner`, or the path of an exported model.
         data: Its classes are matched to the model's by name.
         progress: Whether to show a progress bar.
     """
-    detector = as_detector(model)
+    detector = as_runner(model)
     data = data.with_classes(detector.class_names)
     if all((record.difficult | record.crowd).all() for record in data.records):
         raise ValueError("The data has no objects of the model's classes to score against.")
@@ -62,7 +62,7 @@ def evaluate(model: Any, data: Dataset, *, progress: bool = False) -> Evaluation
     return Evaluation(len(images), curves=curves, absent=absent, **coco_ap(images))
 
 
-def _score(detector: Detector, record: Record) -> Scored:
+def _score(detector: Runner, record: Record) -> Scored:
     pixels = record.load()
     found, size = detector(pixels), record.size or pixels.shape[:2]
     truth = record.pixel_boxes(size), record.labels, record.difficult, record.crowd

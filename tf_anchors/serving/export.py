@@ -17,15 +17,15 @@ from tf_anchors.extras import optional
 from tf_anchors.files import PathLike, staged
 from tf_anchors.ops.detection import Detections
 from tf_anchors.reference import pairwise_iou
-from tf_anchors.workflows.detectors import (
+from tf_anchors.serving.formats import EXPORT_FORMATS
+from tf_anchors.serving.quantise import mark_for_int8
+from tf_anchors.serving.runners import (
     EXPORT_VERSION,
     METADATA,
-    Detector,
-    as_detector,
+    Runner,
+    as_runner,
     load_detector,
 )
-from tf_anchors.workflows.quantise import mark_for_int8
-from tf_anchors.workflows.settings import EXPORT_FORMATS
 
 _CHECKED_IMAGES = 4
 _log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def export(
         samples = samples or [record.load() for record in probes]
         floor, tolerance = options.get("score_threshold", 0.01), 0.15 if int8 else 1e-3
         return check(
-            as_detector(net.copy("float32"), **options),
+            as_runner(net.copy("float32"), **options),
             load_detector(draft),
             samples,
             floor,
@@ -161,8 +161,8 @@ def _write_onnx(serve: Callable[..., Any], path: Path, metadata: str) -> None:
 
 
 def check(
-    source: Detector,
-    written: Detector,
+    source: Runner,
+    written: Runner,
     images: Sequence[np.ndarray],
     floor: float,
     tolerance: float,

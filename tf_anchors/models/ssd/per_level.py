@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_anchors.anchors.ssd import LayerAnchors
 from tf_anchors.graph import Size, TensorLike, as_tensor, op, run_as_graph, shape_of, under_xla
-from tf_anchors.net.params import SSDParams
+from tf_anchors.models.ssd.params import SSDParams
 from tf_anchors.ops.boxes import as_boxes, decode_boxes, encode_boxes, from_centres
 from tf_anchors.ops.detection import usable_candidates
 from tf_anchors.ops.losses import Losses, multibox_loss

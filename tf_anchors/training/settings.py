@@ -1,9 +1,8 @@
-"""What workflows can be asked for. The command line reads this too, so it imports no TensorFlow."""
+"""How to train. The command line reads this too, so it imports no TensorFlow."""
 
 import math
 from dataclasses import dataclass
 
-EXPORT_FORMATS = ("savedmodel", "litert", "onnx")
 PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16")
 
 

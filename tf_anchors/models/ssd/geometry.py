@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, image_sides
 from tf_anchors.graph import Size, TensorLike, op, require
-from tf_anchors.net import vgg
-from tf_anchors.net.params import SSDParams, checked_levels
+from tf_anchors.models.ssd import vgg
+from tf_anchors.models.ssd.params import SSDParams, checked_levels
 
 
 class Geometry:

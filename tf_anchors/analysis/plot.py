@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tf_anchors.analysis.analyze import GOOD_IOU, Analysis, coverage
 from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.data.records import Record
+from tf_anchors.evaluation.evaluate import Evaluation
 from tf_anchors.extras import optional
 from tf_anchors.files import PathLike, staged
 from tf_anchors.ops.detection import Detections
 from tf_anchors.ops.targets import IGNORED, assign_targets
-from tf_anchors.workflows.analyze import GOOD_IOU, Analysis, coverage
-from tf_anchors.workflows.evaluate import Evaluation
 
 _MOST_POINTS, _MOST_CURVES = 5000, 20
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei")

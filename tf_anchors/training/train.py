@@ -16,16 +16,16 @@ import tensorflow as tf
 
 from tf_anchors.data.pipeline import Pipeline
 from tf_anchors.data.records import Dataset
+from tf_anchors.evaluation.evaluate import evaluate
 from tf_anchors.extras import optional
 from tf_anchors.files import PathLike, staged
-from tf_anchors.net.vgg import TOPOLOGIES
+from tf_anchors.models.ssd.vgg import TOPOLOGIES
 from tf_anchors.ops.losses import multibox_loss
 from tf_anchors.ops.targets import Targets
-from tf_anchors.workflows.detectors import as_detector
-from tf_anchors.workflows.evaluate import evaluate
-from tf_anchors.workflows.progress import progress_bar
-from tf_anchors.workflows.runs import Run
-from tf_anchors.workflows.settings import TrainSettings
+from tf_anchors.progress import progress_bar
+from tf_anchors.serving.runners import as_runner
+from tf_anchors.training.runs import Run
+from tf_anchors.training.settings import TrainSettings
 
 _WARM_UP_SHARE, _MOST_WARM_UP = 0.1, 500
 _SAVE_EVERY = 500  # steps, besides the end of each epoch
@@ -91,7 +91,7 @@ def train(
     if strategy.cluster_resolver is not None:
         _follow_chief(strategy, run.state.values())
     step = _step_function(learner, optimizer, strategy)
-    detector, start, history = as_detector(net), run.step, []
+    detector, start, history = as_runner(net), run.step, []
     if start:
         _log.info("%s has done %d of %d steps.", out, start, total)
 

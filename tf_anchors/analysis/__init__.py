@@ -1,0 +1,1 @@
+"""How well anchors cover a data set: coverage, fitting and pictures."""

@@ -1,0 +1,1 @@
+"""Average precision, thresholds and confusion."""

@@ -1,0 +1,1 @@
+"""Detectors, and the backbones and heads that they are made of."""

@@ -1,0 +1,1 @@
+"""The settings, the loop and the folder of a training run."""

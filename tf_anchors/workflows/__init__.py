@@ -1,1 +1,0 @@
-"""Whole jobs: analyze, fit, train, evaluate, export and plot. Each is handed a net."""
