@@ -31,3 +31,22 @@ def check_heads(logits: tf.Tensor, deltas: tf.Tensor, anchors: Size) -> tf.Tenso
         return logits
     fits = tf.equal(counts[0], anchors) & tf.equal(counts[1], anchors)
     return require(logits, fits, _MISFIT, tf.shape(logits), tf.shape(deltas), anchors)
+
+
+def count_positives(labels: tf.Tensor, classes: Size) -> tf.Tensor:
+    """How many labels are one of the `classes`, as a float32 scalar.
+
+    A label that is none of those, nor background, nor ignored is an error. XLA drops errors, so
+    the count is then NaN, and so are a loss that is divided by it and that loss's gradients.
+    """
+    lowest, highest = tf.reduce_min(labels), tf.reduce_max(labels)
+    sound = (lowest >= -1) & (highest <= classes)
+    count = tf.where(sound, tf.reduce_sum(tf.cast(labels > 0, tf.float32)), float("nan"))
+    return require(
+        count,
+        sound,
+        "A label is {} but the logits have columns for classes 1 to {}. Label 0 is background "
+        "and -1 is ignored. Give the net more classes, or renumber the labels.",
+        tf.where(lowest < -1, lowest, highest),
+        classes,
+    )

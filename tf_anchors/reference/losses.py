@@ -1,8 +1,10 @@
-"""The multibox loss and its gradients, with a full sort."""
+"""The losses, written as their papers state them. Mining uses a full sort."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .boxes import as_array, centres_and_sizes
 
 
 class Losses(NamedTuple):
@@ -65,3 +67,32 @@ def multibox_loss_gradients(
     scores, wanted, errors, count = _terms(logits, deltas, targets, negative_ratio, label_smoothing)
     by_logit = np.exp(scores) * wanted.sum(axis=-1, keepdims=True) - wanted
     return by_logit / count, localization_weight * errors.clip(-1, 1) / count
+
+
+def focal_loss(
+    logits: Any,
+    labels: Any,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    quality: Any = None,
+) -> float:
+    """A scalar from `[..., N, C]` logits, with no background column, and `[..., N]` labels."""
+    logits, labels = np.asarray(logits, float), np.asarray(labels)
+    own = labels[..., None] == np.arange(1, logits.shape[-1] + 1)
+    target = own * (1.0 if quality is None else np.asarray(quality, float)[..., None])
+    log_yes, log_no = -np.logaddexp(0, -logits), -np.logaddexp(0, logits)
+    entropy = -target * log_yes - (1 - target) * log_no
+    weight = 1 if alpha is None else np.where(own, alpha, 1 - alpha)
+    terms = weight * abs(target - np.exp(log_yes)) ** gamma * entropy
+    return terms[labels >= 0].sum() / max(1, (labels > 0).sum())
+
+
+def giou_loss(a: Any, b: Any) -> np.ndarray:
+    """`[...]` from two of `[..., 4]`."""
+    a, b = np.broadcast_arrays(as_array(a), as_array(b))
+    low, high = np.minimum(a, b), np.maximum(a, b)
+    shared = (low[..., 2:] - high[..., :2]).clip(min=0).prod(-1)
+    hull = (high[..., 2:] - low[..., :2]).prod(-1)
+    union = centres_and_sizes(a)[1].prod(-1) + centres_and_sizes(b)[1].prod(-1) - shared
+    return 1 - shared / np.maximum(union, 1e-12) + (hull - union) / np.maximum(hull, 1e-12)
