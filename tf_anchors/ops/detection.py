@@ -118,6 +118,30 @@ def _detect(
     )
 
 
+@op
+def decode_heads(
+    logits: TensorLike,
+    deltas: TensorLike,
+    anchors: AnchorGrid | TensorLike,
+    *,
+    activation: Activation = "softmax",
+    scaling: Sequence[float] = PRIOR_SCALING,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Every anchor's box and class scores: `detect` without suppression, and with no loop.
+
+    Returns:
+        Boxes `[..., N, 4]`, not clipped, and scores `[..., N, C]`. Column `c` is label `c + 1`.
+
+    >>> boxes, scores = decode_heads([[0, 0]], [[5, 0, 0, 0]], [[0, 0, 1, 1]])
+    >>> boxes.numpy().tolist(), scores.numpy().tolist()
+    ([[0.0, 0.5, 1.0, 1.5]], [[0.5]])
+    """
+    anchors = as_anchor_list(anchors)
+    logits, deltas = as_heads(logits, deltas, anchors.shape[0])
+    scores, _ = Scoring(activation, False, True)(logits)
+    return decode_boxes(deltas, anchors, scaling=scaling), scores
+
+
 def usable_candidates(
     scores: tf.Tensor, boxes: tf.Tensor, wanted: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
