@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tf_anchors.data.images import IMAGE_SUFFIXES, image_size
-from tf_anchors.files import read_lines
+from tf_anchors.files import local_path, read_lines
 
 _SAME_SPLIT = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 _ANNOTATION_FOLDERS = {"annotations", "annotation", "labels", "xml", "xmls", "annots"}
@@ -35,7 +35,7 @@ def walk(root: Path) -> Iterator[Path]:
 def find_images(paths: Sequence[str]) -> list[Path]:
     """The given files, whatever their names, and the images under the given folders."""
     found = []
-    for path in map(Path, paths):
+    for path in map(local_path, paths):
         inside = [x for x in walk(path) if x.suffix.lower() in IMAGE_SUFFIXES]
         if path.is_dir() and not inside:
             raise ValueError(f"{path} holds no images.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_anchors.extras import optional
-from tf_anchors.files import PathLike
+from tf_anchors.files import PathLike, local_path
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel phone photo. Larger images are refused before they are decoded."""
@@ -30,13 +30,17 @@ class Embedded(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}, image at byte {self.start}"
 
+    def read_bytes(self) -> bytes:
+        """The encoded image."""
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.length)
+
 
 @contextmanager
 def _opened(source: PathLike | Embedded) -> Iterator[Any]:
     pillow = optional("PIL.Image", "images")
-    file: Any = source
-    if isinstance(source, Embedded):
-        file = io.BytesIO(np.fromfile(source.path, "B", source.length, offset=source.start).data)
+    file = io.BytesIO(source.read_bytes()) if isinstance(source, Embedded) else local_path(source)
     warnings.simplefilter("ignore", pillow.DecompressionBombWarning)  # MAX_PIXELS applies
     try:
         with pillow.open(file, formats=_FORMATS) as image:

@@ -1,16 +1,18 @@
 """The one record type, and the cleaning that every reader's boxes go through."""
 
+import hashlib
 import logging
-import unicodedata
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tf_anchors.data.images import Embedded, load_image, same_shape
+from tf_anchors.data.names import class_key, labels_in
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,24 @@ class Record(NamedTuple):
     """`[M]` bool: VOC's flag. Such objects are trained on, and do not count in VOC AP."""
     crowd: np.ndarray
     """`[M]` bool: COCO's `iscrowd`. Such regions are ignored in training and evaluation."""
+
+    @property
+    def key(self) -> str:
+        """Which image this is: the same for every path and every annotation that leads to it."""
+        if isinstance(self.image, Embedded):
+            return f"{os.path.realpath(self.image.path)}@{self.image.start}"
+        if self.image is None or isinstance(self.image, np.ndarray):
+            return self.name
+        return os.path.realpath(self.image)
+
+    def checksum(self) -> str:
+        """A digest of the image as it is stored, without decoding it. Empty if it is missing."""
+        if self.image is None:
+            return ""
+        if isinstance(self.image, np.ndarray):
+            return hashlib.sha256(self.image.tobytes()).hexdigest()
+        source = self.image if isinstance(self.image, Embedded) else Path(self.image)
+        return hashlib.sha256(source.read_bytes()).hexdigest()
 
     def pixel_boxes(self, size: tuple[float, ...]) -> np.ndarray:
         """`[M, 4]` float64, rounded to a thousandth of a pixel, which undoes float32's error."""
@@ -61,13 +81,14 @@ class Dataset:
     """The names of labels 1, 2, and so on."""
     dropped: int = 0
     """How many boxes were left out for having no area."""
+    split: str | None = None
+    """The split that was read. None for data without splits, or for all of them together."""
 
     def with_classes(self, names: Sequence[str]) -> "Dataset":
         """Renumbers the labels to follow `names`, and leaves out objects of other classes."""
         if list(names) == list(self.class_names):
             return self
-        number = {_composed(name): label for label, name in enumerate(names, 1)}
-        table = np.array([0] + [number.get(_composed(x), 0) for x in self.class_names], np.int32)
+        table = np.array([0, *labels_in(names, self.class_names)], np.int32)
         unknown = [name for label, name in enumerate(self.class_names, 1) if not table[label]]
         if len(unknown) == len(self.class_names) > 0:
             raise ValueError(
@@ -82,7 +103,7 @@ class Dataset:
             fields = record.boxes, labels, record.difficult, record.crowd
             return Record(*record[:3], *(field[labels > 0] for field in fields))
 
-        return Dataset(list(map(renumber, self.records)), list(names), self.dropped)
+        return replace(self, records=list(map(renumber, self.records)), class_names=list(names))
 
     def check_images(self) -> None:
         """Decodes every image, and raises a ValueError that names the broken ones."""
@@ -124,10 +145,10 @@ def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Data
     """Checks, normalises and clips all boxes. Classes not in `class_names` follow, sorted."""
     images = list(images)
     objects = [x for image in images for x in image.objects]
-    spelled = [*class_names, *sorted({x.class_name for x in objects}, key=_composed)]
-    names = list(dict.fromkeys(map(_composed, spelled)))
+    spelled = [*class_names, *sorted({x.class_name for x in objects}, key=class_key)]
+    names = list(dict.fromkeys(map(class_key, spelled)))
     label_of = {name: label for label, name in enumerate(names, 1)}
-    number = {name: label_of[_composed(name)] for name in spelled}
+    number = {name: label_of[class_key(name)] for name in spelled}
     owner = np.repeat(np.arange(len(images)), [len(image.objects) for image in images])
     units = np.tile(np.reshape([image.unit for image in images], (-1, 2)), 2)
     with np.errstate(all="ignore"):
@@ -159,11 +180,6 @@ def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Data
         for image, start, end in zip(images, ends, ends[1:], strict=False)
     ]
     return Dataset(records, names, dropped)
-
-
-def _composed(name: str) -> str:
-    """One spelling for an accented letter, which macOS may store as two characters."""
-    return unicodedata.normalize("NFC", name)
 
 
 def _fault(image: RawImage, index: int) -> str:

@@ -5,9 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-from google.protobuf.message import DecodeError
-
 from tf_anchors.data.folders import Folder
 from tf_anchors.data.images import Embedded
 from tf_anchors.data.records import Dataset, RawImage, RawObject, collect
@@ -44,6 +41,9 @@ def _label_map(folder: Folder) -> dict[int, str]:
 
 
 def _images(path: Path, names: dict[int, str]) -> Iterator[RawImage]:
+    import tensorflow as tf
+    from google.protobuf.message import DecodeError
+
     start, number = _HEADER, 1
     try:
         for data in tf.data.TFRecordDataset(str(path)).as_numpy_iterator():
