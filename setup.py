@@ -19,6 +19,7 @@ EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in p
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     *("pytest", "pytest-xdist", "ruff", "mypy", "import-linter", "nbclient", "ipykernel"),
+    *("opencv-python-headless", "pycocotools"),
 ]
 
 setup(

@@ -88,7 +88,7 @@ def run_evaluate(args: Namespace) -> None:
 def print_evaluation(report: dict[str, Any]) -> None:
     """Prints `Evaluation.as_dict()` as a table."""
     print("{images:,} images: COCO AP {ap:.3f}, AP50 {ap50:.3f}, AP75 {ap75:.3f}".format(**report))
-    rows = [[name, *row.values()] for name, row in report["classes"].items()]
+    rows = [[name, *list(row.values())[:3]] for name, row in report["classes"].items()]
     mean = ["(mean)", None, report["voc_ap_11_point"], report["voc_ap_all_points"]]
     print_table(["class", "objects", "VOC AP, 11-point", "all-point"], [*rows, mean])
     if report["absent"]:

@@ -33,11 +33,17 @@ class Runner:
 
     run: Callable[[np.ndarray], Mapping[str, Any]]
     class_names: Sequence[str]
+    score_threshold: float | None = None
+    """The one that is built in, if known: no score at or under it comes out."""
 
     def __call__(self, image: np.ndarray) -> Detections:
         outputs = self.run(image[None])
         boxes, scores, labels, count = (np.asarray(outputs[name])[0] for name in Detections._fields)
+        scores, labels = scores.astype(np.float32), labels.astype(np.int32)
         return Detections(boxes[:count], scores[:count], labels[:count], count)
+
+
+Model = Any
 
 
 def as_runner(model: Any, **options: Any) -> Runner:
@@ -48,7 +54,7 @@ def as_runner(model: Any, **options: Any) -> Runner:
         return load_detector(model)
     spec = tf.TensorSpec([1, None, None, 3], tf.uint8)
     run = tf.function(lambda x: model.detect(x, **options)._asdict(), [spec], autograph=False)
-    return Runner(run, model.class_names)
+    return Runner(run, model.class_names, options.get("score_threshold", 0.01))
 
 
 def load_detector(path: PathLike) -> Runner:
