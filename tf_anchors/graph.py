@@ -15,6 +15,10 @@ Size: TypeAlias = int | tf.Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
+_TRACED_OUTSIDE_XLA = (
+    "This_tf.function_was_first_traced_outside_XLA."
+    "Give_it_jit_compile_too_or_call_the_undecorated_Python_function"
+)
 
 
 def op(function: _Function) -> _Function:
@@ -25,6 +29,21 @@ def op(function: _Function) -> _Function:
 def under_xla() -> bool:
     """Whether XLA will compile the graph being traced, so that shapes cannot depend on values."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def outside_xla(value: tf.Tensor) -> tf.Tensor:
+    """Returns `value`, and marks the graph as one that XLA must refuse.
+
+    TensorFlow reuses a function's trace inside and outside XLA. A trace whose shapes depend on
+    values would fail there obscurely, or run without its checks. XLA has no kernel for this copy,
+    so it stops here and prints the name, which says what to do.
+    """
+    return tf.raw_ops.DeepCopy(x=value, name=_TRACED_OUTSIDE_XLA)
+
+
+def true_positions(mask: tf.Tensor) -> tf.Tensor:
+    """The int32 indices at which a `[R]` mask is true. Their number depends on the values."""
+    return tf.cast(tf.squeeze(tf.where(mask), 1), tf.int32)
 
 
 def as_tensor(value: TensorLike, dtype: tf.DType = tf.float32) -> tf.Tensor:
@@ -39,7 +58,9 @@ def shape_of(tensor: tf.Tensor) -> list[Size]:
 
 
 def require(value: tf.Tensor, holds: tf.Tensor, message: str, *found: TensorLike) -> tf.Tensor:
-    """Returns `value` once `holds` is seen to be true. XLA drops the check.
+    """Returns `value` once `holds` is seen to be true.
+
+    XLA drops the check. It is traced there all the same, since the trace may be reused outside.
 
     Args:
         value: What the check guards. A TF1 graph runs the check whenever it needs the result.
@@ -47,8 +68,6 @@ def require(value: tf.Tensor, holds: tf.Tensor, message: str, *found: TensorLike
         message: The error, with a `{}` for each of `found`.
         found: Tensors to print. The first four numbers of each are shown.
     """
-    if under_xla():
-        return value
     texts = message.split("{}")
     data = [part for pair in zip(texts, found, strict=False) for part in pair] + texts[-1:]
     if tf.executing_eagerly():
