@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 import tensorflow as tf
 
-from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph
+from tf_anchors.matching.geometry import TINY, as_boxes, centre_form, corners, iou
 
 BoxFormat = Literal["yxyx", "xyxy", "xywh", "cxcywh"]
 
@@ -17,25 +17,7 @@ PRIOR_SCALING = (0.1, 0.1, 0.2, 0.2)
 MAX_LOG_GROWTH = math.log(1000 / 16)
 """Decoding grows a side at most 62.5 times, the cap that Detectron uses."""
 
-_TINY = 1e-30
 _MANY_BOXES = 30_000  # from here, a transpose repays its start-up cost against a stack
-
-
-def as_boxes(boxes: AnchorGrid | TensorLike, name: str = "boxes") -> tf.Tensor:
-    """A grid's boxes, or the value as a float32 `[..., 4]` tensor."""
-    if isinstance(boxes, AnchorGrid):
-        return boxes.boxes
-    tensor = as_tensor(boxes)
-    if tensor.shape.rank == 1 and tensor.shape[0] == 0:
-        return tf.reshape(tensor, [0, 4])
-    if not tensor.shape.rank or tensor.shape[-1] not in (4, None):
-        raise ValueError(f"{name} must have shape [..., 4] and a known rank, not {tensor.shape}.")
-    return tensor
-
-
-def corners(boxes: tf.Tensor) -> list[tf.Tensor]:
-    """The four columns of `[..., 4]`. Arithmetic on them avoids slow broadcasts over that axis."""
-    return tf.unstack(boxes, 4, axis=-1)
 
 
 def from_columns(columns: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -46,25 +28,10 @@ def from_columns(columns: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.transpose(stacked, [*range(1, stacked.shape.rank), 0])
 
 
-def centre_form(boxes: tf.Tensor) -> list[tf.Tensor]:
-    """`[..., 4]` boxes as centre y, centre x, height and width, each `[...]`."""
-    ymin, xmin, ymax, xmax = corners(boxes)
-    return [(ymin + ymax) * 0.5, (xmin + xmax) * 0.5, ymax - ymin, xmax - xmin]
-
-
 def from_centres(y: tf.Tensor, x: tf.Tensor, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
     """The inverse of `centre_form`."""
     half_y, half_x = height * 0.5, width * 0.5
     return from_columns([y - half_y, x - half_x, y + half_y, x + half_x])
-
-
-def iou(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The IoU of two sets of `corners` that broadcast. A box with no area gives 0."""
-    height = tf.nn.relu(tf.minimum(a[2], b[2]) - tf.maximum(a[0], b[0]))
-    width = tf.nn.relu(tf.minimum(a[3], b[3]) - tf.maximum(a[1], b[1]))
-    overlap = height * width
-    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
-    return overlap / tf.maximum(areas - overlap, _TINY)
 
 
 @op
@@ -116,8 +83,8 @@ def _encode(boxes: tf.Tensor, anchors: tf.Tensor, *, scaling: Sequence[float]) -
     deltas = [
         (x - anchor_x) / anchor_width,
         (y - anchor_y) / anchor_height,
-        tf.math.log(tf.maximum(width / anchor_width, _TINY)),
-        tf.math.log(tf.maximum(height / anchor_height, _TINY)),
+        tf.math.log(tf.maximum(width / anchor_width, TINY)),
+        tf.math.log(tf.maximum(height / anchor_height, TINY)),
     ]
     return from_columns([delta / scale for delta, scale in zip(deltas, scaling, strict=True)])
 

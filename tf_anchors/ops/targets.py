@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
 from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph, shape_of, under_xla
+from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
+from tf_anchors.matching.scene import as_anchors, as_boxes_of_objects, as_objects
 from tf_anchors.ops.boxes import PRIOR_SCALING, as_boxes, corners, encode_boxes
 from tf_anchors.ops.matching import reaches
 from tf_anchors.ops.ranking import highest_mask, random_ranks
 from tf_anchors.ops.search import Force, Scene, match
-
-IGNORED = -1
 
 # No normalised box is this large or this far out, and nearly every box in pixels is.
 _LONGEST_SIDE = 4.0
@@ -92,27 +92,58 @@ def assign_targets(
     )
 
 
+@op
+def encode_targets(
+    assignment: Assignment,
+    anchors: AnchorGrid | TensorLike,
+    boxes: TensorLike,
+    *,
+    scaling: Sequence[float] = PRIOR_SCALING,
+) -> Targets:
+    """Turns any matcher's result into training targets.
+
+    Args:
+        assignment: From `match_iou` or `match_atss`.
+        anchors: What the matcher was given: a grid, `[N, 4]` or `[B, N, 4]`.
+        boxes: What the matcher was given: `[M, 4]`, `[B, M, 4]` or ragged.
+        scaling: See `encode_boxes`.
+
+    >>> assignment = Assignment(objects=[-1, 0], labels=[0, 3], iou=[0, 0.5])
+    >>> anchors = [[0, 0, 1, 0.5], [0, 0.5, 1, 1]]
+    >>> encode_targets(assignment, anchors, [[0, 0.75, 1, 1.25]]).deltas.numpy().tolist()
+    [[0.0, 0.0, 0.0, 0.0], [5.0, 0.0, 0.0, 0.0]]
+    """
+    objects, labels = as_tensor(assignment[0], tf.int32), as_tensor(assignment[1], tf.int32)
+    anchors, boxes = as_anchors(anchors), as_boxes_of_objects(boxes)
+    if not objects.shape.is_compatible_with([*boxes.shape[:-2], anchors.shape[-2]]):
+        raise ValueError(
+            f"The assignment is {objects.shape}, for anchors {anchors.shape} and boxes "
+            f"{boxes.shape}. Give the anchors and boxes that the matcher was given."
+        )
+    return run_as_graph(_encode, objects, labels, anchors, boxes, scaling=tuple(scaling))
+
+
+def _encode(
+    objects: tf.Tensor,
+    labels: tf.Tensor,
+    anchors: tf.Tensor,
+    boxes: tf.Tensor,
+    *,
+    scaling: Sequence[float],
+) -> Targets:
+    batch_dims = boxes.shape.rank - 2
+    boxes = tf.pad(boxes, [[0, 0]] * batch_dims + [[1, 0], [0, 0]])
+    own = tf.gather(boxes, objects + 1, batch_dims=batch_dims)
+    deltas = tf.where(objects[..., None] >= 0, encode_boxes(own, anchors, scaling=scaling), 0.0)
+    return Targets(labels, tf.where(tf.equal(labels, INVALID)[..., None], float("nan"), deltas))
+
+
 def as_anchor_list(anchors: AnchorGrid | TensorLike) -> tf.Tensor:
     """A grid's boxes, or the value as a float32 `[N, 4]` tensor."""
     boxes = as_boxes(anchors, "anchors")
     if boxes.shape.rank != 2:
         raise ValueError(f"anchors must be an AnchorGrid or [N, 4], not {boxes.shape}.")
     return boxes
-
-
-def as_objects(boxes: TensorLike, labels: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
-    """Boxes and labels as dense tensors whose static shapes agree."""
-    if isinstance(boxes, tf.RaggedTensor):
-        boxes = boxes.to_tensor(shape=[None, None, 4])
-    if isinstance(labels, tf.RaggedTensor):
-        labels = labels.to_tensor()
-    boxes, labels = as_boxes(boxes), as_tensor(labels, tf.int32)
-    if boxes.shape.rank not in (2, 3) or not boxes.shape[:-1].is_compatible_with(labels.shape):
-        raise ValueError(
-            f"boxes has shape {boxes.shape} and labels {labels.shape}. "
-            "Give [M, 4] and [M], or [B, M, 4] and [B, M]."
-        )
-    return tf.stop_gradient(boxes), labels
 
 
 def checked_scene(

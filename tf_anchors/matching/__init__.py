@@ -1,0 +1,1 @@
+"""Matchers: rules that give anchors to objects. Each ends in an `Assignment`."""

@@ -1,0 +1,206 @@
+"""A matcher's inputs, checked: a batch of objects, and the anchors to match them with."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tensorflow as tf
+
+from tf_anchors.anchors.grid import AnchorGrid, Lattice
+from tf_anchors.graph import Size, TensorLike, as_tensor, op, require, run_as_graph, shape_of
+from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
+from tf_anchors.matching.geometry import as_boxes, corners
+
+# No normalised box is this large or this far out, and nearly every box in pixels is.
+_LONGEST_SIDE = 4.0
+_FARTHEST = 16.0
+
+_Fields = TypeVar("_Fields", bound=tuple)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """B images of M objects and N anchors.
+
+    Matchers number both across the batch: object `b * M + m` and anchor `b * N + n`.
+    """
+
+    boxes: tf.Tensor  # [B, M, 4], zeros for padding
+    labels: tf.Tensor  # [B, M], 0 for padding
+    valid: tf.Tensor  # [B] bool: no bad value. Outside XLA, a bad value is an error.
+    anchors: tf.Tensor  # [N, 4] or [B, N, 4]
+    lattice: Lattice | None  # if the anchors are a grid
+
+    @functools.cached_property
+    def sizes(self) -> tuple[Size, Size, Size]:
+        """B, M and N."""
+        batch, objects, _ = shape_of(self.boxes)
+        return batch, objects, shape_of(self.anchors)[-2]
+
+    def boxes_of(self, objects: tf.Tensor) -> tf.Tensor:
+        """The `[..., 4]` boxes of objects that are numbered across the batch."""
+        return tf.gather(tf.reshape(self.boxes, [-1, 4]), objects)
+
+    def labels_of(self, objects: tf.Tensor) -> tf.Tensor:
+        """Their labels."""
+        return tf.gather(tf.reshape(self.labels, [-1]), objects)
+
+    def marked(self, assignment: Assignment) -> Assignment:
+        """`[B, N]` results, with those of each image that has a bad value made unusable."""
+        valid = self.valid[:, None]
+        labels = tf.where(valid, assignment.labels, INVALID)
+        return Assignment(assignment.objects, labels, tf.where(valid, assignment.iou, float("nan")))
+
+
+def per_batch(
+    function: Callable[[tf.Tensor, tf.Tensor], _Fields], boxes: tf.Tensor, labels: tf.Tensor
+) -> _Fields:
+    """Calls a function of a batch's boxes and labels, on a batch or on one image."""
+    if boxes.shape.rank == 3:
+        return function(boxes, labels)
+    result = function(boxes[None], labels[None])
+    return tf.nest.map_structure(lambda field: tf.squeeze(field, 0), result)
+
+
+def checked_scene(
+    boxes: tf.Tensor, labels: tf.Tensor, anchors: tf.Tensor, lattice: Lattice | None
+) -> Scene:
+    """The scene of `[B, M, 4]` boxes and `[B, M]` labels."""
+    labels = _same_count(boxes, labels)
+    if not boxes.shape[1]:  # so that there is always an object to gather, as XLA needs
+        boxes, labels = tf.pad(boxes, [[0, 0], [0, 1], [0, 0]]), tf.pad(labels, [[0, 0], [0, 1]])
+    real, good = _inspect(boxes, labels)
+    valid = tf.reduce_all(good, axis=1)
+    if lattice is None:
+        anchors = check_anchors(anchors)
+        valid &= ~anchors_in_pixels(anchors)
+    real &= good
+    boxes, labels = tf.where(real[..., None], boxes, 0.0), tf.where(real, labels, 0)
+    return Scene(boxes, labels, valid, anchors, lattice)
+
+
+@op
+def check_objects(
+    boxes: TensorLike, labels: TensorLike, num_classes: int | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Makes the matchers' checks, for use ahead of a step that XLA compiles, which drops them.
+
+    Args:
+        boxes: Normalised `[M, 4]`, padded `[B, M, 4]`, or ragged `[B, (M), 4]`.
+        labels: `[M]` or `[B, M]`.
+        num_classes: Background included. If given, an object's label must be below it.
+
+    Returns:
+        The boxes and labels as dense float32 and int32 tensors that wait for the checks.
+
+    >>> check_objects([[0, 0, 1, 1]], [4], num_classes=4)
+    Traceback (most recent call last):
+    ValueError: The box [0. 0. 1. 1.] is labelled [4], and the last class is 3. Give the net more \
+classes, or renumber the labels.
+    """
+    return run_as_graph(_check_objects, *as_objects(boxes, labels), num_classes=num_classes)
+
+
+def _check_objects(
+    boxes: tf.Tensor, labels: tf.Tensor, *, num_classes: int | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    with tf.control_dependencies(_inspect(boxes, _same_count(boxes, labels), num_classes)):
+        return tf.identity(boxes), tf.identity(labels)
+
+
+def _same_count(boxes: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Returns `labels`, after a run-time check if the shapes are not static."""
+    if boxes.shape.is_fully_defined() and labels.shape.is_fully_defined():
+        return labels
+    shapes = tf.shape(boxes)[:-1], tf.shape(labels)
+    same = tf.reduce_all(tf.equal(*shapes))
+    return require(labels, same, "boxes is {} x 4 but labels is {}. Label each box.", *shapes)
+
+
+def _inspect(
+    boxes: tf.Tensor, labels: tf.Tensor, num_classes: int | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Which boxes are not padding, and which have no fault. Outside XLA a fault is an error."""
+    ymin, xmin, ymax, xmax = corners(boxes)
+    height, width = ymax - ymin, xmax - xmin
+    shorter, longer = tf.minimum(height, width), tf.maximum(height, width)
+    start, end = tf.maximum(ymin, xmin), tf.minimum(ymax, xmax)
+    real = (shorter > 0) & (start < 1) & (end > 0)
+    faults = {
+        "is not finite. Fix it or remove it.": ~tf.math.is_finite(height + width),
+        "is inverted. Give (ymin, xmin, ymax, xmax); see convert_boxes.": shorter < 0,
+        "looks like pixels. Divide by the image size; see convert_boxes.": (
+            (shorter > 0) & ((longer > _LONGEST_SIDE) | (start > _FARTHEST))
+        ),
+        "is labelled 0 or below -1: {}. Classes start at 1, 0 is background, "
+        "and -1 marks a region to ignore.": real & (labels < 1) & tf.not_equal(labels, IGNORED),
+    }
+    if num_classes is not None:
+        faults[
+            f"is labelled {{}}, and the last class is {num_classes - 1}. "
+            "Give the net more classes, or renumber the labels."
+        ] = real & (labels >= num_classes)
+
+    # The first fault of the first kind is the one to report. XLA can compile no strings, so each
+    # kind has its own assertion.
+    bad = tf.stack(list(faults.values()))
+    count = tf.size(labels)
+    places = tf.reshape(tf.range(tf.size(bad)), tf.shape(bad))
+    first = tf.reduce_min(tf.where(bad, places, tf.int32.max))
+    kind, culprit = first // tf.maximum(count, 1), first % tf.maximum(count, 1)
+    box = tf.gather(tf.pad(tf.reshape(boxes, [-1, 4]), [[0, 1], [0, 0]]), culprit)
+    label = tf.gather(tf.pad(tf.reshape(labels, [-1]), [[0, 1]]), culprit)
+    good = ~tf.reduce_any(bad, axis=0)
+    for number, fault in enumerate(faults):
+        found = (box, label) if "{}" in fault else (box,)
+        good = require(good, tf.not_equal(kind, number), "The box {} " + fault, *found)
+    return real, good
+
+
+def as_boxes_of_objects(boxes: TensorLike) -> tf.Tensor:
+    """Boxes as a dense tensor that passes no gradient."""
+    if isinstance(boxes, tf.RaggedTensor):
+        boxes = boxes.to_tensor(shape=[None, None, 4])
+    return tf.stop_gradient(as_boxes(boxes))
+
+
+def as_objects(boxes: TensorLike, labels: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
+    """Boxes and labels as dense tensors whose static shapes agree."""
+    if isinstance(labels, tf.RaggedTensor):
+        labels = labels.to_tensor()
+    boxes, labels = as_boxes_of_objects(boxes), as_tensor(labels, tf.int32)
+    if boxes.shape.rank not in (2, 3) or not boxes.shape[:-1].is_compatible_with(labels.shape):
+        raise ValueError(
+            f"boxes has shape {boxes.shape} and labels {labels.shape}. "
+            "Give [M, 4] and [M], or [B, M, 4] and [B, M]."
+        )
+    return boxes, labels
+
+
+def as_anchors(anchors: AnchorGrid | TensorLike) -> tf.Tensor:
+    """A grid's boxes, or the value as a float32 `[N, 4]` or `[B, N, 4]` tensor."""
+    boxes = as_boxes(anchors, "anchors")
+    if boxes.shape.rank not in (2, 3):
+        raise ValueError(f"anchors must be an AnchorGrid, [N, 4] or [B, N, 4], not {boxes.shape}.")
+    return boxes
+
+
+def anchors_in_pixels(anchors: tf.Tensor) -> tf.Tensor:
+    """Whether `[..., 4]` anchors reach much farther than normalised ones do: a scalar bool.
+
+    A few normalised anchors may, such as a pyramid's largest on a small image. So the test is on
+    the mean of the coordinates that are not padding. In pixels that is near half the image's side.
+    """
+    return tf.reduce_sum(anchors) > _LONGEST_SIDE * tf.reduce_sum(tf.sign(tf.abs(anchors)))
+
+
+def check_anchors(anchors: tf.Tensor) -> tf.Tensor:
+    """Returns `anchors`, once they are seen not to be in pixels. XLA drops the check."""
+    return require(
+        anchors,
+        ~anchors_in_pixels(anchors),
+        "The anchors reach {} and look like pixels. "
+        "Give the grid or its boxes, or divide by the image size; see convert_boxes.",
+        tf.reduce_max(anchors),
+    )
