@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.anchors.levels import AnchorLevel
-from tf_anchors.files import PathLike, check_version, read_text, staged
+from tf_anchors.files import PathLike, read_text, staged, upgraded
 
 ANCHORS_VERSION = 1
 
@@ -27,8 +27,7 @@ def load_anchors(path: PathLike) -> AnchorGrid:
     """Reads a file from `save_anchors` or `tf-anchors fit`."""
     text = read_text(Path(path))
     try:
-        content = json.loads(text)
-        check_version(content["format_version"], ANCHORS_VERSION)
+        content = upgraded(json.loads(text), ANCHORS_VERSION, {})
         levels = [AnchorLevel(**level) for level in content["levels"]]
         return AnchorGrid(levels, content["feat_shapes"], content["img_shape"])
     except KeyError as error:
