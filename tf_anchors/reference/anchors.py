@@ -73,6 +73,7 @@ class AnchorGrid:
     def __init__(
         self, levels: Sequence[Any], feat_shapes: Sequence[Sequence[int]], img_shape: Sequence[int]
     ) -> None:
+        self.img_shape = tuple(img_shape)
         parts = []
         for raw, shape in zip(levels, feat_shapes, strict=True):
             level = Level(*raw)
