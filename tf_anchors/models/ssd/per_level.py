@@ -6,12 +6,11 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_anchors.anchors.ssd import LayerAnchors
-from tf_anchors.graph import Size, TensorLike, as_tensor, op, run_as_graph, shape_of, under_xla
+from tf_anchors.graph import Size, TensorLike, as_tensor, op, run_as_graph, shape_of
 from tf_anchors.models.ssd.params import SSDParams
 from tf_anchors.ops.boxes import as_boxes, decode_boxes, encode_boxes, from_centres
-from tf_anchors.ops.detection import usable_candidates
 from tf_anchors.ops.losses import Losses, multibox_loss
-from tf_anchors.ops.nms import suppress_in_tiles, suppress_sorted, take
+from tf_anchors.ops.per_class import suppress_per_class
 from tf_anchors.ops.search import match
 from tf_anchors.ops.targets import Targets, as_objects, checked_scene
 
@@ -224,24 +223,9 @@ def _detected(
     keep: int,
 ) -> tuple[PerClass, PerClass]:
     scores, boxes = join_levels(predictions)[..., 1:], join_levels(localisations)
-    scores, boxes = usable_candidates(scores, boxes, scores >= thresholds[0])
-    batch, count, _ = shape_of(scores)
-    width = tf.minimum(top_k, count)
-    # Each class becomes an image of its own, with one class.
-    scores, rows = tf.math.top_k(tf.transpose(scores, [0, 2, 1]), width)
-    scores = tf.reshape(scores, [-1, width, 1])
-    boxes = tf.reshape(take(boxes, tf.reshape(rows, [batch, -1])), [-1, width, 4])
-    if under_xla():
-        scores, places = suppress_in_tiles(scores, boxes, thresholds[1], keep)
-    else:
-        scores, places = suppress_sorted(scores[..., 0], boxes, None, thresholds[1], keep)
-    boxes = take(boxes, tf.minimum(places, width - 1))
-    if window is not None:
-        boxes = tf.clip_by_value(boxes, tf.tile(window[:2], [2]), tf.tile(window[2:], [2]))
-    boxes = tf.where(scores[..., None] > 0, boxes, 0.0)
-
-    def by_class(values: tf.Tensor, *depth: int) -> PerClass:
-        table = tf.reshape(values, [batch, classes - 1, keep, *depth])
-        return dict(enumerate(tf.unstack(table, classes - 1, axis=1), start=1))
-
-    return by_class(scores), by_class(boxes, 4)
+    least_score, iou_threshold = tf.unstack(thresholds, 2)
+    found = suppress_per_class(
+        scores, boxes, least_score, iou_threshold, window, top_k=top_k, keep=keep
+    )
+    scores, boxes = (dict(enumerate(tf.unstack(x, classes - 1, axis=1), start=1)) for x in found)
+    return scores, boxes
