@@ -1,9 +1,13 @@
+import functools
+
 import numpy as np
 import pytest
-from scenes import BAD_VALUE, random_boxes, ssd300_grid
+import tensorflow as tf
+from scenes import BAD_VALUE, MAPS, random_boxes, ssd300_grid
 
-from tf_anchors import decode_boxes, detect, encode_boxes, reference
+from tf_anchors import AnchorGrid, AnchorLevel, decode_boxes, detect, encode_boxes, reference
 from tf_anchors.ops import candidates
+from tf_anchors.ops.detection import decode_heads
 
 ANCHORS = ssd300_grid().boxes.numpy()
 
@@ -43,20 +47,30 @@ def heads(kind, batch=2, classes=4, seed=0):
 KINDS = ["random", "sparse", "untrained", "tied", "crowded", "piled", "nothing", "broken"]
 
 
+@functools.cache
+def expected_of(kind):
+    return reference.detect(*heads(kind), ANCHORS, max_detections=60)
+
+
+@pytest.fixture(params=[False, True], ids=["kernel", "tiles"])
+def portable(request):
+    return request.param
+
+
+@pytest.mark.slow
 def test_equals_greedy_nms_in_every_mode(in_mode):
     run = in_mode(lambda *x: detect(*x, max_detections=60))
     for kind in KINDS:
-        arrays = *heads(kind), ANCHORS
-        assert_same(run(*arrays), reference.detect(*arrays, max_detections=60))
+        assert_same(run(*heads(kind), ANCHORS), expected_of(kind))
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"score_threshold": 0.5, "iou_threshold": 0.1},
-        {"score_threshold": 0.0, "iou_threshold": 0.0, "max_detections": 30},
+        {"score_threshold": 0.0, "iou_threshold": 0.0, "max_detections": 60},
         {"activation": "sigmoid", "iou_threshold": 0.7, "max_detections": 50},
         {"class_agnostic": True, "max_detections": 50},
     ],
@@ -71,6 +85,125 @@ def test_options_equal_greedy_nms(options, portable):
         assert_same(detect(logits, deltas, ANCHORS, portable=portable, **options), expected)
 
 
+@pytest.mark.slow
+def test_ties_go_by_anchor_and_then_class_across_many_tiles(portable):
+    rng = np.random.default_rng(0)
+    options = {"activation": "sigmoid", "iou_threshold": 0.21, "max_detections": 12}
+    for count, classes in rng.integers(1, [150, 60], (30, 2)):
+        # Few distinct scores and boxes, so that most candidates tie and most are suppressed.
+        logits = np.float32(
+            rng.choice([-9, -1, 0, 30], (2, count, classes), p=[0.5, 0.3, 0.19, 0.01])
+        )
+        logits[..., rng.integers(1, 8) :] -= rng.choice([0, 40])
+        anchors = random_boxes(rng, 5, smallest=0.3)[rng.integers(0, 5, count)]
+        arrays = logits, np.zeros((2, count, 4), np.float32), anchors
+        expected = reference.detect(*arrays, **options)
+        assert_same(detect(*arrays, portable=portable, **options), expected)
+
+
+@pytest.mark.slow
+def test_a_large_graph_of_fixed_shape_gives_the_same():
+    arrays = *heads("broken", batch=3, classes=40), ANCHORS
+    found = tf.function(lambda *x: detect(*x, max_detections=20))(*arrays)
+    assert_same(found, reference.detect(*arrays, max_detections=20))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "class_agnostic"),
+    [("eager", False), ("eager", True), ("function", False), ("xla", False), ("xla", True)],
+)
+def test_a_second_stage_has_its_own_anchors_and_a_box_per_class(in_mode, class_agnostic):
+    rng = np.random.default_rng(0)
+    proposals = random_boxes(rng, 2, 90, smallest=0.2)
+    proposals[1, 50:] = 0
+    logits = np.float32(rng.normal(0, 2, (2, 90, 5)))
+    deltas = np.float32(rng.normal(size=(2, 90, 5, 4)))
+    options = {"max_detections": 40, "iou_threshold": 0.2, "class_agnostic": class_agnostic}
+    expected = reference.detect(logits, deltas, proposals, **options)
+    run = in_mode(lambda *x: detect(*x, **options))
+    assert_same(run(logits, deltas, proposals), expected)
+    assert_same(run(logits, deltas[:, :, 1:], proposals), expected)
+    with pytest.raises(BAD_VALUE, match="3.*boxes per anchor.*4.*classes"):
+        run(logits, deltas[:, :, 2:], proposals)
+
+
+@pytest.mark.slow
+def test_each_class_moves_its_own_box():
+    deltas = [[[9, 9, 9, 9], [-5, 0, 0, 0], [5, 0, 0, 0]]]
+    found = detect([[0, 2, 1]], deltas, [[0, 0.25, 1, 0.75]], max_detections=2)
+    np.testing.assert_allclose(found.boxes, [[0, 0, 1, 0.5], [0, 0.5, 1, 1]], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_lists_of_levels_give_the_same_as_flat_heads():
+    grid, flat = ssd300_grid(), heads("random")
+    ends = np.cumsum(grid.level_counts)[:-1]
+    levels = [
+        [
+            x.reshape(2, *shape, -1, 4)
+            for x, shape in zip(np.split(head, ends, 1), MAPS, strict=True)
+        ]
+        for head in flat
+    ]
+    layers = [
+        (y[..., None], x[..., None], *np.divide(level.sizes, 300).T)
+        for (y, x), level in zip(grid.centres, grid.levels, strict=True)
+    ]
+    for anchors in (grid, layers):
+        assert_same(detect(*levels, anchors, max_detections=60), expected_of("random"))
+    with pytest.raises(ValueError, match=r"A level is \(2, 38, 38, 16\)"):
+        detect([levels[0][0].reshape(2, 38, 38, 16)], levels[1], grid)
+
+
+@pytest.mark.slow
+def test_a_box_with_no_area_in_the_image_is_dropped_and_suppresses_nothing(portable):
+    outside, across, line = [0, 1, 1, 2], [0, 0.9, 1, 2], [0.5, 0, 0.5, 1]
+    arrays = [[[0, 3], [0, 2], [0, 1]]], np.zeros((1, 3, 4)), [outside, line, across]
+    found = detect(*arrays, portable=portable)
+    assert found.count == 1
+    np.testing.assert_allclose(found.boxes[0, 0], [0, 0.9, 1, 1], atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "function", "xla"])
+def test_anchors_in_pixels_are_named_or_under_xla_give_nan(in_mode, mode):
+    arrays = *heads("sparse"), ANCHORS * 300
+    if mode == "xla":
+        assert np.isnan(in_mode(detect)(*arrays).scores).all()
+    else:
+        with pytest.raises(BAD_VALUE, match="anchors.*pixels"):
+            in_mode(detect)(*arrays)
+
+
+@pytest.mark.parametrize("as_given", [np.asarray, tf.constant])
+def test_constant_anchors_in_pixels_are_named_even_under_xla(as_given):
+    anchors = as_given(ANCHORS * 300)
+    with pytest.raises(ValueError, match="anchors.*pixels"):
+        tf.function(lambda *x: detect(*x, anchors), jit_compile=True)(*heads("sparse"))
+
+
+@pytest.mark.slow
+def test_a_plain_trace_that_is_reused_under_xla_says_what_to_do():
+    plain, arrays = tf.function(detect), [*map(tf.constant, heads("sparse")), tf.constant(ANCHORS)]
+    plain(*arrays)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="first_traced_outside_XLA"):
+        tf.function(lambda *x: plain(*x), jit_compile=True)(*arrays)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_decoded_heads_hold_every_box_and_score(activation):
+    grid = AnchorGrid([AnchorLevel([(8, 16)], stride=8)], [(1, 2)], (8, 16))
+    logits = np.log([[[1, 3], [4, 4]]])
+    boxes, scores = decode_heads(
+        logits, [[[0, 0, 0, 0], [5, 0, 0, 0]]], grid, activation=activation
+    )
+    np.testing.assert_allclose(boxes, [[[0, -0.25, 1, 0.75], [0, 0.75, 1, 1.75]]], atol=1e-6)
+    expected = [[0.75], [0.5]] if activation == "softmax" else [[0.5, 0.75], [0.8, 0.8]]
+    np.testing.assert_allclose(scores[0], expected, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_an_image_gives_the_same_in_any_batch():
     logits, deltas = heads("piled", batch=3)
     together = detect(logits, deltas, ANCHORS)
@@ -79,6 +212,8 @@ def test_an_image_gives_the_same_in_any_batch():
         assert_same(alone, type(together)(*(field[i] for field in together)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "xla"])
 def test_thresholds_are_strict_with_fewer_anchors_than_detections(in_mode):
     anchors = np.float32([[0, 0, 1, 1], [0, 0, 1, 0.5], [0, 0, 1, 0.75], [2, 2, 3, 3]])
     logits = np.float32([[[3], [2], [1], [0]]])
@@ -88,6 +223,7 @@ def test_thresholds_are_strict_with_fewer_anchors_than_detections(in_mode):
     assert found.boxes[0, :3].tolist() == [[0, 0, 1, 1], [0, 0, 1, 0.5], [0, 0, 0, 0]]
 
 
+@pytest.mark.slow
 def test_reproduces_a_trained_model(shared):
     model = np.load(shared / "ssdlite_raw_heads" / "heads.npz")
     deltas = model["raw_box_encodings"][..., [1, 0, 3, 2]]
@@ -100,6 +236,8 @@ def test_reproduces_a_trained_model(shared):
     np.testing.assert_allclose(found.boxes, model["detection_boxes"], atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["eager", "function", "xla"])
 def test_heads_that_do_not_fit_are_named(in_mode):
     with pytest.raises(BAD_VALUE, match="do not fit.*8732.*8731"):
         in_mode(detect)(*heads("random"), ANCHORS[1:])
@@ -107,7 +245,13 @@ def test_heads_that_do_not_fit_are_named(in_mode):
 
 @pytest.mark.parametrize(
     "options",
-    [{"score_threshold": 50}, {"iou_threshold": -1}, {"max_detections": 0}, {"activation": "relu"}],
+    [
+        {"score_threshold": 50},
+        {"iou_threshold": -1},
+        {"max_detections": 0},
+        {"max_detections": 10**9},
+        {"activation": "relu"},
+    ],
     ids=str,
 )
 def test_bad_options_are_named(options):
@@ -121,9 +265,10 @@ def test_an_empty_batch_gives_no_rows():
     assert found.boxes.shape == (0, 7, 4) and found.count.shape == (0,)
 
 
-def test_no_anchors_give_no_detections():
-    found = detect(np.zeros((2, 0, 3)), np.zeros((2, 0, 4)), np.zeros((0, 4)))
-    assert found.count.numpy().tolist() == [0, 0] and not found.boxes.numpy().any()
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_no_anchors_give_no_detections(in_mode):
+    found = in_mode(detect)(np.zeros((2, 0, 3)), np.zeros((2, 0, 4)), np.zeros((0, 4)))
+    assert found.count.tolist() == [0, 0] and not found.boxes.any()
 
 
 @pytest.mark.parametrize("sampled", [-6, 6], ids=["the worst", "the best"])

@@ -1,40 +1,17 @@
 """From a net's outputs to its final boxes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid
-from tf_anchors.graph import TensorLike, op, repeat_while, run_as_graph, shape_of, under_xla
+from tf_anchors.graph import TensorLike, op, run_as_graph, shape_of, under_xla
+from tf_anchors.matching.scene import anchors_in_pixels, as_anchors, check_anchors
 from tf_anchors.ops.boxes import PRIOR_SCALING, decode_boxes
-from tf_anchors.ops.candidates import Activation, Scoring, Shortlist
-from tf_anchors.ops.heads import as_heads, check_heads
-from tf_anchors.ops.nms import suppress_in_tiles, suppress_sorted, take
-from tf_anchors.ops.targets import as_anchor_list
-
-_GROWTH = 4
-
-
-class Detections(NamedTuple):
-    """Each image's detections by falling score, padded with zeros."""
-
-    boxes: tf.Tensor
-    """`[B, K, 4]` float32, normalised and clipped to the image."""
-    scores: tf.Tensor
-    """`[B, K]` float32."""
-    labels: tf.Tensor
-    """`[B, K]` int32, from 1."""
-    count: tf.Tensor
-    """`[B]` int32: how many of the K are real."""
-
-
-@dataclass(frozen=True)
-class _Options:
-    keep: int
-    scoring: Scoring
-    scaling: tuple[float, ...]
+from tf_anchors.ops.heads import as_heads, check_heads, join_anchor_levels, without_background_box
+from tf_anchors.ops.nms import Detections, Suppression, checked_count
+from tf_anchors.ops.ranking import take
+from tf_anchors.ops.scoring import Activation, Candidates, Scoring, finite_boxes
 
 
 @op
@@ -53,16 +30,19 @@ def detect(
 ) -> Detections:
     """Scores, decodes and applies exact greedy non-maximum suppression.
 
-    Equal scores go by anchor and then by class. A candidate whose score or box is NaN is dropped
-    and suppresses nothing. Boxes are clipped after suppression.
+    Equal scores go by anchor and then by class. A box with no area inside the image is dropped and
+    suppresses nothing, and so is one whose score or box is NaN. Boxes are clipped last.
 
     Args:
-        logits: `[B, N, C]`, or `[N, C]` for results without a batch axis.
-        deltas: `[B, N, 4]` or `[N, 4]`.
-        anchors: A grid or `[N, 4]`.
+        logits: `[B, N, C]`, or `[N, C]` for results without a batch axis; or a list of each
+            level's `[B, H, W, A, C]`.
+        deltas: The same with 4 in place of C. For a box per class, as a second stage gives,
+            `[B, N, C, 4]`; the background's box may be left out.
+        anchors: A grid, `[N, 4]`, each image's own `[B, N, 4]`, or the levels of `SSDNet.anchors`.
+            Under XLA, anchors in pixels that are only known at run time give NaN scores.
         score_threshold: A candidate needs a score above this.
         iou_threshold: A candidate is suppressed by a better one that it overlaps more than this.
-        max_detections: K, the most to keep per image.
+        max_detections: K, the most to keep per image, up to 100,000.
         activation: With `"softmax"`, column 0 is background. With `"sigmoid"` there is no
             background column, and column `c` is label `c + 1`, as in RetinaNet or an RPN.
         class_agnostic: Let each anchor offer its best class alone, and suppress across classes.
@@ -75,46 +55,22 @@ def detect(
     >>> detect(logits, tf.zeros([3, 4]), anchors, max_detections=3).labels.numpy().tolist()
     [1, 2, 0]
     """
-    if not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1 and max_detections >= 1):
+    if not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1):
         raise ValueError(
             f"score_threshold ({score_threshold}) and iou_threshold ({iou_threshold}) must lie in "
-            f"0 to 1, and max_detections ({max_detections}) must be at least 1."
+            "0 to 1."
         )
-    if activation not in ("softmax", "sigmoid"):
-        raise ValueError(f"activation must be 'softmax' or 'sigmoid', not {activation!r}.")
-    anchors = as_anchor_list(anchors)
-    logits, deltas = as_heads(logits, deltas, anchors.shape[0])
-    if activation == "softmax" and logits.shape[-1] == 1:
-        raise ValueError("The logits have 1 column, the background. Pass activation='sigmoid'.")
-    scoring = Scoring(activation, class_agnostic, portable or under_xla())
-    options = _Options(int(max_detections), scoring, tuple(scaling))
-    thresholds = tf.constant([score_threshold, iou_threshold], tf.float32)
-    heads = tf.stop_gradient(logits), tf.stop_gradient(deltas)
-    return run_as_graph(_detect, *heads, anchors, thresholds, options=options)
-
-
-def _detect(
-    logits: tf.Tensor,
-    deltas: tf.Tensor,
-    anchors: tf.Tensor,
-    thresholds: tf.Tensor,
-    *,
-    options: _Options,
-) -> Detections:
-    if logits.shape.rank == 2:
-        batch = _detect(logits[None], deltas[None], anchors, thresholds, options=options)
-        return Detections(*(field[0] for field in batch))
-    logits = check_heads(logits, deltas, shape_of(anchors)[0])
-    suppress = _suppress_all if options.scoring.portable else _suppress_best
-    floor, overlap = tf.unstack(thresholds, 2)
-    boxes, scores, labels = suppress(logits, deltas, anchors, floor, overlap, options)
-    real = scores > 0
-    shape = [logits.shape[0], options.keep]
-    return Detections(
-        tf.ensure_shape(tf.where(real[..., None], tf.clip_by_value(boxes, 0, 1), 0.0), [*shape, 4]),
-        tf.ensure_shape(scores, shape),
-        tf.ensure_shape(tf.where(real, labels, 0), shape),
-        tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
+    keep = checked_count("max_detections", max_detections)
+    logits, deltas, anchors, unchecked = _as_inputs(logits, deltas, anchors, activation)
+    return run_as_graph(
+        _detect,
+        tf.stop_gradient(logits),
+        tf.stop_gradient(deltas),
+        tf.stop_gradient(anchors),
+        tf.constant([score_threshold, iou_threshold], tf.float32),
+        suppression=Suppression(Scoring(activation, class_agnostic), keep, portable),
+        scaling=tuple(scaling),
+        unchecked=unchecked,
     )
 
 
@@ -136,67 +92,94 @@ def decode_heads(
     >>> boxes.numpy().tolist(), scores.numpy().tolist()
     ([[0.0, 0.5, 1.0, 1.5]], [[0.5]])
     """
-    anchors = as_anchor_list(anchors)
-    logits, deltas = as_heads(logits, deltas, anchors.shape[0])
-    scores, _ = Scoring(activation, False, True)(logits)
-    return decode_boxes(deltas, anchors, scaling=scaling), scores
+    logits, deltas, anchors, unchecked = _as_inputs(logits, deltas, anchors, activation)
+    if deltas.shape.rank > logits.shape.rank:
+        raise ValueError(f"deltas is {deltas.shape}, a box per class. Use detect for those.")
+    boxes = decode_boxes(deltas, check_anchors(anchors) if unchecked else anchors, scaling=scaling)
+    if activation == "sigmoid":
+        return boxes, tf.sigmoid(logits)
+    # In an int8 model, LiteRT would round its own softmax to steps of 1/256.
+    odds = tf.exp(logits - tf.reduce_max(logits, axis=-1, keepdims=True))
+    return boxes, odds[..., 1:] / tf.reduce_sum(odds, axis=-1, keepdims=True)
 
 
-def usable_candidates(
-    scores: tf.Tensor, boxes: tf.Tensor, wanted: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Zeroes the `[B, n, C]` scores that are not `wanted`, and the `[B, n, 4]` broken boxes."""
-    # Comparisons with NaN are false, and the bound keeps areas finite.
-    sound = tf.reduce_sum(tf.abs(boxes), axis=-1, keepdims=True) < 1e18
-    return tf.where(wanted & sound, scores, 0.0), tf.where(sound, boxes, 0.0)
+def _as_inputs(
+    logits: TensorLike, deltas: TensorLike, anchors: AnchorGrid | TensorLike, activation: Activation
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, bool]:
+    """Flat tensors that fit each other, and whether the anchors may yet prove to be in pixels."""
+    if activation not in ("softmax", "sigmoid"):
+        raise ValueError(f"activation must be 'softmax' or 'sigmoid', not {activation!r}.")
+    anchors = join_anchor_levels(anchors)
+    unchecked = not isinstance(anchors, AnchorGrid) and not _checked_while_tracing(anchors)
+    anchors = as_anchors(anchors)
+    logits, deltas = as_heads(logits, deltas, anchors.shape[-2], box_per_class=True)
+    if anchors.shape.rank == 3 and not anchors.shape[:-1].is_compatible_with(logits.shape[:-1]):
+        raise ValueError(
+            f"anchors is {anchors.shape} but logits is {logits.shape}. "
+            "Give [N, 4], or [B, N, 4] for [B, N, C]."
+        )
+    if activation == "softmax" and logits.shape[-1] == 1:
+        raise ValueError("The logits have 1 column, the background. Pass activation='sigmoid'.")
+    return logits, deltas, anchors, unchecked
 
 
-def _suppress_all(
+def _checked_while_tracing(anchors: TensorLike) -> bool:
+    """Checks constant anchors once. That costs the graph nothing, and XLA cannot drop it."""
+    if not (tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()):
+        return False
+    known = tf.get_static_value(anchors if tf.is_tensor(anchors) else as_anchors(anchors))
+    if known is not None:
+        with tf.init_scope():
+            check_anchors(as_anchors(known))
+    return known is not None
+
+
+def _detect(
     logits: tf.Tensor,
     deltas: tf.Tensor,
     anchors: tf.Tensor,
-    floor: tf.Tensor,
-    overlap: tf.Tensor,
-    options: _Options,
-) -> tuple[tf.Tensor, ...]:
-    """Scores and decodes every anchor, so that all shapes are fixed."""
-    scores, labels = options.scoring(logits)
-    boxes = decode_boxes(deltas, anchors, scaling=options.scaling)
-    scores, boxes = usable_candidates(scores, boxes, scores > floor)
-    _, count, classes = shape_of(scores)
-    scores, places = suppress_in_tiles(scores, boxes, overlap, options.keep)
-    row = tf.minimum(places // classes, count - 1)
-    labels = places - row * classes + 1 if labels is None else take(labels, row)
-    return take(boxes, row), scores, labels
+    thresholds: tf.Tensor,
+    *,
+    suppression: Suppression,
+    scaling: Sequence[float],
+    unchecked: bool,
+) -> Detections:
+    background = suppression.scoring.activation == "softmax"
+    logits = check_heads(logits, deltas, shape_of(anchors)[-2])
+    if deltas.shape.rank > logits.shape.rank:
+        deltas = without_background_box(deltas, shape_of(logits)[-1], background)
+    one_image = logits.shape.rank == 2
+    if one_image:
+        logits, deltas = logits[None], deltas[None]
+    if unchecked:
+        anchors = check_anchors(anchors)
+
+    def decode(candidates: Candidates) -> tuple[tf.Tensor, tf.Tensor]:
+        boxes = decode_candidates(candidates, deltas, anchors, scaling)
+        has_area = tf.reduce_min(sides_in_image(boxes), axis=-1) > 0
+        return boxes, tf.where(has_area, candidates.scores, 0.0)
+
+    found = suppression(logits, decode, *tf.unstack(thresholds, 2))
+    if unchecked and under_xla():
+        scores = tf.where(anchors_in_pixels(anchors), float("nan"), found.scores)
+        found = found._replace(scores=scores)
+    return Detections(*(field[0] for field in found)) if one_image else found
 
 
-def _suppress_best(
-    logits: tf.Tensor,
-    deltas: tf.Tensor,
-    anchors: tf.Tensor,
-    floor: tf.Tensor,
-    overlap: tf.Tensor,
-    options: _Options,
-) -> tuple[tf.Tensor, ...]:
-    """Suppresses the best few candidates, and more for an image that has fewer than K left."""
-    shortlist = Shortlist(logits, floor, options.scoring)
+def decode_candidates(
+    candidates: Candidates, deltas: tf.Tensor, anchors: tf.Tensor, scaling: Sequence[float]
+) -> tf.Tensor:
+    """`[B, T, 4]` boxes from `[B, N, 4]` or `[B, N, classes, 4]` deltas. Broken ones are zeros."""
+    rows = candidates.anchors
+    own_anchors = take(anchors, rows) if anchors.shape.rank == 3 else tf.gather(anchors, rows)
+    if deltas.shape.rank == 4:
+        batch, count, classes, _ = shape_of(deltas)
+        deltas = tf.reshape(deltas, [batch, count * classes, 4])
+        rows = rows * classes + tf.maximum(candidates.labels - 1, 0)
+    return finite_boxes(decode_boxes(take(deltas, rows), own_anchors, scaling=scaling))[0]
 
-    def attempt(most: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        best = shortlist.best(most, images)
-        own = take(deltas, best.anchors), tf.gather(anchors, best.anchors)
-        boxes = decode_boxes(*own, scaling=options.scaling)
-        scores, boxes = usable_candidates(best.scores[..., None], boxes, tf.constant(True))
-        apart = None if options.scoring.class_agnostic else best.labels
-        scores, places = suppress_sorted(scores[..., 0], boxes, apart, overlap, options.keep)
-        room = [[0, 0], [0, options.keep]]  # for the places of padding
-        boxes, labels = tf.pad(boxes, [*room, [0, 0]]), tf.pad(best.labels, room)
-        short = images & ~best.complete & (scores[:, -1] <= 0)
-        return most * _GROWTH, short, take(boxes, places), scores, take(labels, places)
 
-    def retry(most: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        most, still, *new = attempt(most, short)
-        masks = short[:, None, None], short[:, None], short[:, None]
-        return most, still, *map(tf.where, masks, new, old)
-
-    first = attempt(tf.constant(options.keep * 3 // 2 + 32), tf.ones(shape_of(logits)[:1], tf.bool))
-    return tuple(repeat_while(lambda _, short, *__: tf.reduce_any(short), retry, first)[2:])
+def sides_in_image(boxes: tf.Tensor) -> tf.Tensor:
+    """The `[..., 2]` height and width of the part of each box that lies inside the image."""
+    inside = tf.clip_by_value(boxes, 0, 1)
+    return inside[..., 2:] - inside[..., :2]

@@ -1,16 +1,103 @@
-"""Greedy non-maximum suppression of all classes at once, in order of falling score.
+"""Exact greedy non-maximum suppression of all classes at once, in order of falling score.
 
-A score of 0 marks what is no candidate. Both functions return the best K survivors of each image:
-their scores `[B, K]`, zero padded, and their places `[B, K]`. The lowest place wins a tie.
+Where shapes may depend on values, TensorFlow's kernel is the fastest way, and it is used here.
+XLA, LiteRT and ONNX get the form in `tiles.py`.
 """
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_anchors.graph import TensorLike, shape_of
-from tf_anchors.ops.boxes import corners, iou
-from tf_anchors.ops.pairs import true_positions
+from tf_anchors.graph import TensorLike, repeat_while, shape_of, true_positions, under_xla
+from tf_anchors.ops.candidates import Shortlist
+from tf_anchors.ops.ranking import take_padded
+from tf_anchors.ops.scoring import Candidates, Decoder, Scoring, Survivors
+from tf_anchors.ops.tiles import Queue, suppress_in_tiles
 
-_TILE = 256
+MAX_DETECTIONS = 100_000
+"""The most boxes that an image can be asked for. Results are padded to that size."""
+
+_GROWTH = 4
+
+
+class Detections(NamedTuple):
+    """Each image's detections by falling score, padded with zeros."""
+
+    boxes: tf.Tensor
+    """`[B, K, 4]` float32, normalised and clipped to the image."""
+    scores: tf.Tensor
+    """`[B, K]` float32."""
+    labels: tf.Tensor
+    """`[B, K]` int32, from 1."""
+    count: tf.Tensor
+    """`[B]` int32: how many of the K are real."""
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """The settings that shape the graph."""
+
+    scoring: Scoring
+    keep: int
+    portable: bool
+    limit: int | None = None  # how many of an image's best candidates take part
+
+    def __call__(
+        self, logits: tf.Tensor, decode: Decoder, floor: tf.Tensor, overlap: tf.Tensor
+    ) -> Detections:
+        """Suppresses the candidates of `[B, N, C]` logits that score above `floor`."""
+        if logits.shape[1] == 0:  # XLA cannot gather from nothing
+            found = Survivors.none(shape_of(logits)[0], self.keep)
+        elif self.portable or under_xla():
+            queue = Queue(*self.scoring.by_anchor(logits), floor, self.keep)
+            by_class = not self.scoring.class_agnostic and logits.shape[-1] != 1
+            found = suppress_in_tiles(
+                queue, decode, overlap, keep=self.keep, by_class=by_class, limit=self.limit
+            )
+        else:
+            found = self._with_kernel(Shortlist(logits, floor, self.scoring), decode, overlap)
+        real, shape = found.scores > 0, [logits.shape[0], self.keep]
+        boxes = tf.where(real[..., None], tf.clip_by_value(found.boxes, 0, 1), 0.0)
+        return Detections(
+            tf.ensure_shape(boxes, [*shape, 4]),
+            tf.ensure_shape(found.scores, shape),
+            tf.ensure_shape(tf.where(real, found.labels, 0), shape),
+            tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
+        )
+
+    def _with_kernel(self, shortlist: Shortlist, decode: Decoder, overlap: tf.Tensor) -> Survivors:
+        """Suppresses the best few candidates, and more for an image that has fewer than K left."""
+        limit = self.limit
+
+        def attempt(most: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            best, complete = shortlist.best(most, images)
+            if limit is not None:
+                best = Candidates(*(field[:, :limit] for field in best))
+                complete |= tf.math.count_nonzero(best.scores, axis=1, dtype=tf.int32) >= limit
+            boxes, scores = decode(best)
+            apart = None if self.scoring.class_agnostic else best.labels
+            scores, places = suppress_sorted(scores, boxes, apart, overlap, self.keep)
+            short = images & ~complete & (scores[:, -1] <= 0)
+            boxes, labels = take_padded(boxes, places), take_padded(best.labels, places)
+            return most * _GROWTH, short, boxes, scores, labels
+
+        def retry(most: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            most, still, *new = attempt(most, short)
+            masks = short[:, None, None], short[:, None], short[:, None]
+            return most, still, *map(tf.where, masks, new, old)
+
+        everyone = tf.ones(shape_of(shortlist.logits)[:1], tf.bool)
+        first = attempt(tf.constant(self.keep * 3 // 2 + 20), everyone)
+        last = repeat_while(lambda _, short, *__: tf.reduce_any(short), retry, first)
+        return Survivors(*last[2:])
+
+
+def checked_count(name: str, count: int) -> int:
+    """A number of boxes to return, as an int."""
+    if not 1 <= count <= MAX_DETECTIONS:
+        raise ValueError(f"{name} ({count}) must lie in 1 to {MAX_DETECTIONS:,}.")
+    return int(count)
 
 
 def suppress_sorted(
@@ -21,9 +108,12 @@ def suppress_sorted(
     The kernel's time grows with images x classes x boxes, however few are candidates. So each
     label that occurs in an image becomes an image of its own, with only its own boxes.
     Without `[B, T]` labels, all of an image's boxes compete.
+
+    Returns:
+        The best K survivors' scores `[B, K]`, zero padded, and their places `[B, K]`, at most T.
     """
     batch, width = shape_of(scores)
-    places = tf.cast(true_positions(tf.reshape(scores > 0, [-1])), tf.int32)
+    places = true_positions(tf.reshape(scores > 0, [-1]))
     groups = tf.truncatediv(places, width)
     if labels is not None:
         groups += batch * tf.gather(tf.reshape(labels, [-1]), places)
@@ -50,58 +140,5 @@ def suppress_sorted(
     left = tf.scatter_nd(
         alive[:, None], tf.gather(tf.reshape(scores, [-1]), alive), [batch * width]
     )
-    return tf.math.top_k(tf.pad(tf.reshape(left, [batch, width]), [[0, 0], [0, keep]]), keep)
-
-
-def suppress_in_tiles(
-    scores: tf.Tensor, boxes: tf.Tensor, threshold: TensorLike, keep: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Works through the candidates a tile at a time, in ops that XLA, LiteRT and ONNX all have.
-
-    It takes `[B, n, C]` scores and `[B, n, 4]` boxes. Places are in the flattened `[n, C]`.
-    """
-    batch, count, classes = shape_of(scores)
-    flat = tf.pad(tf.reshape(scores, [batch, count * classes]), [[0, 0], [0, _TILE]])
-    position = tf.range(count * classes + _TILE)
-    earlier = tf.range(keep + _TILE)[:, None] < tf.range(keep, keep + _TILE)  # [K + T, T]
-
-    def next_tile(flat: tf.Tensor, kept: tf.Tensor, kept_at: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        tile, tile_at = tf.math.top_k(flat, _TILE)
-        places = tf.concat([kept_at, tile_at], 1)  # [B, K + T]
-        anchor = tf.minimum(places // classes, count - 1)
-        label = places - anchor * classes
-        sides = corners(take(boxes, anchor))
-        overlap = iou([x[:, :, None] for x in sides], [x[:, None, keep:] for x in sides])
-        rivals = tf.equal(label[:, :, None], label[:, None, keep:]) & earlier
-        beats = tf.cast(rivals & (overlap > threshold), tf.float32)  # [B, K + T, T]
-
-        # Each pass gets at least one more of the tile right, and mostly a few passes do.
-        def thin(alive: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            standing = tf.cast(tf.concat([kept, alive], 1) > 0, tf.float32)
-            left = tf.where(tf.matmul(standing[:, None], beats)[:, 0] > 0, 0.0, tile)
-            return left, tf.reduce_max(tf.abs(left - alive)) > 0
-
-        alive, _ = tf.while_loop(lambda _, changed: changed, thin, (tile, tf.constant(True)))
-        best, order = tf.math.top_k(tf.concat([kept, alive], 1), keep)
-        last, last_at = tile[:, -1:], tile_at[:, -1:]
-        seen = (flat > last) | (tf.equal(flat, last) & (position <= last_at))
-        return tf.where(seen, 0.0, flat), best, take(places, order)
-
-    def unfinished(flat: tf.Tensor, kept: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_max(tf.where(kept[:, -1] > 0, 0.0, tf.reduce_max(flat, axis=1))) > 0
-
-    start = flat, tf.zeros([batch, keep]), tf.zeros([batch, keep], tf.int32)
-    shapes = tuple(x.shape for x in start)
-
-    def same_shapes(*state: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(map(tf.ensure_shape, next_tile(*state), shapes))
-
-    _, kept, kept_at = tf.while_loop(unfinished, same_shapes, start)
-    return kept, kept_at
-
-
-def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """`values[b, rows[b, k]]`. It is faster than `batch_dims=1`, and every converter has it."""
-    batch, count, *rest = shape_of(values)
-    flat = tf.reshape(values, [batch * count, *rest])
-    return tf.gather(flat, rows + tf.range(batch)[:, None] * count)
+    best = tf.math.top_k(tf.pad(tf.reshape(left, [batch, width]), [[0, 0], [0, keep]]), keep)
+    return best.values, tf.minimum(best.indices, width)

@@ -29,6 +29,18 @@ def highest_mask(values: tf.Tensor, eligible: tf.Tensor, counts: tf.Tensor) -> t
     return tf.scatter_nd(places, tf.ones_like(places[:, 0], tf.bool), tf.shape(keys))
 
 
+def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`values[b, rows[b, k]]`. It is faster than `batch_dims=1`, and every converter has it."""
+    batch, count, *rest = shape_of(values)
+    flat = tf.reshape(values, [batch * count, *rest])
+    return tf.gather(flat, rows + tf.range(batch)[:, None] * count)
+
+
+def take_padded(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`take`, with zeros one row past the end."""
+    return take(tf.pad(values, [[0, 0], [0, 1]] + [[0, 0]] * (values.shape.rank - 2)), rows)
+
+
 def random_ranks(shape: TensorLike, seed: TensorLike) -> tf.Tensor:
     """Random float32 values to rank by, from two ints. `tf.random` gives others under XLA."""
     key, stream = tf.unstack(tf.cast(seed, tf.uint64), 2)

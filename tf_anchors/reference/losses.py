@@ -96,3 +96,11 @@ def giou_loss(a: Any, b: Any) -> np.ndarray:
     hull = (high[..., 2:] - low[..., :2]).prod(-1)
     union = centres_and_sizes(a)[1].prod(-1) + centres_and_sizes(b)[1].prod(-1) - shared
     return 1 - shared / np.maximum(union, 1e-12) + (hull - union) / np.maximum(hull, 1e-12)
+
+
+def rpn_log_scores(logits: Any) -> np.ndarray:
+    """`[..., 2]`, background first. One column stands for two of which the first is 0."""
+    logits = np.asarray(logits, float)
+    if logits.shape[-1] == 1:
+        logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
+    return log_softmax(logits)
