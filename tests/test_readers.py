@@ -9,7 +9,9 @@ from tf_anchors import Dataset, generate_shapes, read_dataset
 
 SHAPES = generate_shapes(4, size=(64, 80))
 PIXELS = SHAPES.records[0].load()
-EMPTY = {name: getattr(SHAPES.records[3], name)[:0] for name in SHAPES.records[3]._fields[3:]}
+EMPTY = {
+    name: getattr(SHAPES.records[3], name)[:0] for name in ("boxes", "labels", "difficult", "crowd")
+}
 DATA = Dataset(
     [
         SHAPES.records[0]._replace(name="a b.c"),

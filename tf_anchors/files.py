@@ -46,10 +46,10 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     raise ValueError(f"{path}: larger than the limit of {limit // 2**20:,} MB.")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """A UTF-8 file, with or without a byte-order mark."""
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
 

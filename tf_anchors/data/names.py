@@ -1,8 +1,11 @@
 """When two class names mean one class."""
 
+import logging
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+_log = logging.getLogger(__name__)
 
 
 def class_key(name: str) -> str:
@@ -22,6 +25,27 @@ def loose_key(name: str) -> str:
     """
     letters = "".join(class_key(name).split())
     return letters.casefold() if sum(map(str.isalpha, letters)) > 1 else letters
+
+
+def merge_spellings(counts: Mapping[str, int], declared: set[str]) -> dict[str, str]:
+    """The class that each name means: a declared one, or else its most frequent spelling.
+
+    >>> merge_spellings({"cat": 5, "Cat": 1, "a": 1, "A": 1}, declared=set())
+    {'cat': 'cat', 'Cat': 'cat', 'a': 'a', 'A': 'A'}
+    """
+    spellings = defaultdict(list)
+    for name in sorted(declared):
+        spellings[loose_key(name)].append(name)
+    # Of two that are as frequent, the reverse order prefers the one in lower case.
+    for name in sorted(counts, key=lambda x: (counts[x], x), reverse=True):
+        spellings[loose_key(name)].append(class_key(name))
+    meant = {
+        name: class_key(name) if class_key(name) in declared else spellings[loose_key(name)][0]
+        for name in counts
+    }
+    if merged := [f"{x!r} as {meant[x]!r}" for x in meant if class_key(x) != meant[x]]:
+        _log.warning("Reading %s: they differ only in case or spacing.", ", ".join(merged))
+    return meant
 
 
 def labels_in(model: Sequence[str], data: Sequence[str]) -> list[int]:

@@ -1,9 +1,9 @@
-"""The one record type, and the cleaning that every reader's boxes go through."""
+"""The one record type, and a data set of them."""
 
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_anchors.data.images import Embedded, load_image, same_shape
-from tf_anchors.data.names import class_key, labels_in
+from tf_anchors.data.images import Embedded, check_image, load_image, same_shape
+from tf_anchors.data.names import labels_in
 
 _log = logging.getLogger(__name__)
+
+IGNORED = -1
 
 
 class Record(NamedTuple):
@@ -29,11 +31,13 @@ class Record(NamedTuple):
     boxes: np.ndarray
     """`[M, 4]` float32, normalised, inside the image, and each with an area."""
     labels: np.ndarray
-    """`[M]` int32, from 1."""
+    """`[M]` int32, from 1. A region in which no class counts is -1, and a `crowd`."""
     difficult: np.ndarray
     """`[M]` bool: VOC's flag. Such objects are trained on, and do not count in VOC AP."""
     crowd: np.ndarray
     """`[M]` bool: COCO's `iscrowd`. Such regions are ignored in training and evaluation."""
+    areas: np.ndarray | None = None
+    """`[M]` in square pixels of `size`, where the file states them. COCO's are those of masks."""
 
     @property
     def key(self) -> str:
@@ -59,17 +63,30 @@ class Record(NamedTuple):
 
     def load(self) -> np.ndarray:
         """The uint8 `[H, W, 3]` pixels that the boxes refer to."""
-        if self.image is None:
-            raise ValueError(f"{self.name}: its image is missing. Put it beside the annotations.")
         if isinstance(self.image, np.ndarray):
             return self.image
-        pixels = load_image(self.image, self.size)
-        if self.size and not same_shape(self.size, pixels.shape):
+        pixels = load_image(self._stored_image(), self.size)
+        self._check_shape(pixels.shape)
+        return pixels
+
+    def check(self) -> None:
+        """Raises whatever `load` would, in less time."""
+        if not isinstance(self.image, np.ndarray):
+            self._check_shape(check_image(self._stored_image(), self.size))
+
+    def _stored_image(self) -> Path | Embedded:
+        if self.image is None or isinstance(self.image, np.ndarray):
+            raise ValueError(
+                f"{self.name}: its image is missing. Add it, or remove the annotation."
+            )
+        return self.image
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.size and not same_shape(self.size, shape):
             raise ValueError(
                 f"{self.name}: states a size of {self.size[1]:g} x {self.size[0]:g}, but "
-                f"{self.image} is {pixels.shape[1]} x {pixels.shape[0]}. Fix the size or the image."
+                f"{self.image} is {shape[1]} x {shape[0]}. Fix the size or the image."
             )
-        return pixels
 
 
 @dataclass(frozen=True)
@@ -99,9 +116,11 @@ class Dataset:
             _log.warning("Leaving out classes that the model does not have: %s", unknown)
 
         def renumber(record: Record) -> Record:
-            labels = table[record.labels]
+            labels = np.where(record.labels == IGNORED, record.labels, table[record.labels])
+            kept = labels != 0
             fields = record.boxes, labels, record.difficult, record.crowd
-            return Record(*record[:3], *(field[labels > 0] for field in fields))
+            areas = None if record.areas is None else record.areas[kept]
+            return Record(*record[:3], *(field[kept] for field in fields))._replace(areas=areas)
 
         return replace(self, records=list(map(renumber, self.records)), class_names=list(names))
 
@@ -110,7 +129,7 @@ class Dataset:
 
         def fault(record: Record) -> str:
             try:
-                record.load()
+                record.check()
             except ValueError as error:
                 return str(error)
             return ""
@@ -120,77 +139,3 @@ class Dataset:
         if faults:
             more = [f"... and {len(faults) - 10} more."] if len(faults) > 10 else []
             raise ValueError("\n".join(faults[:10] + more))
-
-
-class RawObject(NamedTuple):
-    """An object as a file gives it."""
-
-    class_name: str
-    box: tuple[float, float, float, float]  # ymin, xmin, ymax, xmax
-    difficult: bool = False
-    crowd: bool = False
-
-
-class RawImage(NamedTuple):
-    """An image as a reader yields it. The first three fields are those of `Record`."""
-
-    name: str
-    image: Path | Embedded | np.ndarray | None
-    size: tuple[float, float] | None
-    objects: list[RawObject]
-    unit: tuple[float, float] = (1, 1)  # what the boxes must be divided by
-
-
-def collect(images: Iterable[RawImage], class_names: Iterable[str] = ()) -> Dataset:
-    """Checks, normalises and clips all boxes. Classes not in `class_names` follow, sorted."""
-    images = list(images)
-    objects = [x for image in images for x in image.objects]
-    spelled = [*class_names, *sorted({x.class_name for x in objects}, key=class_key)]
-    names = list(dict.fromkeys(map(class_key, spelled)))
-    label_of = {name: label for label, name in enumerate(names, 1)}
-    number = {name: label_of[class_key(name)] for name in spelled}
-    owner = np.repeat(np.arange(len(images)), [len(image.objects) for image in images])
-    units = np.tile(np.reshape([image.unit for image in images], (-1, 2)), 2)
-    with np.errstate(all="ignore"):
-        boxes = np.array([x.box for x in objects], float).reshape(-1, 4) / units[owner]
-
-    sound = (boxes[:, 2:] >= boxes[:, :2]).all(axis=1) & (abs(boxes - 0.5) <= 1.5).all(axis=1)
-    if not sound.all():
-        first = int(sound.argmin())
-        raise ValueError(
-            _fault(images[owner[first]], first - int(owner.searchsorted(owner[first])))
-        )
-    boxes = boxes.clip(0, 1).astype(np.float32)
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    dropped = len(kept) - int(kept.sum())
-    if dropped:
-        example = images[owner[kept.argmin()]].name
-        noun = "box" if dropped == 1 else "boxes"
-        _log.warning("Dropped %d %s with no area, the first in %s.", dropped, noun, example)
-
-    columns = (
-        boxes[kept],
-        np.array([number[x.class_name] for x in objects], np.int32)[kept],
-        np.array([x.difficult for x in objects], bool)[kept],
-        np.array([x.crowd for x in objects], bool)[kept],
-    )
-    ends = owner[kept].searchsorted(np.arange(len(images) + 1)).tolist()
-    records = [
-        Record(*image[:3], *(column[start:end] for column in columns))
-        for image, start, end in zip(images, ends, ends[1:], strict=False)
-    ]
-    return Dataset(records, names, dropped)
-
-
-def _fault(image: RawImage, index: int) -> str:
-    ymin, xmin, ymax, xmax = image.objects[index].box
-    if xmax < xmin:
-        cause = f"xmax ({xmax:g}) is less than xmin ({xmin:g})"
-    elif ymax < ymin:
-        cause = f"ymax ({ymax:g}) is less than ymin ({ymin:g})"
-    else:
-        cause = (
-            f"x {xmin:g} to {xmax:g}, y {ymin:g} to {ymax:g} is far outside an image that "
-            f"measures {image.unit[1]:g} x {image.unit[0]:g} in these units"
-        )
-    return f"{image.name}, object {index + 1}: {cause}. Fix the box or remove it."

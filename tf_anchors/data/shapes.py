@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tf_anchors.data.records import Dataset, RawImage, RawObject, collect
+from tf_anchors.data.cleaning import RawImage, RawObject, collect
+from tf_anchors.data.records import Dataset
 
 _SHAPES = {
     "box": lambda y, x: np.maximum(abs(y), abs(x)) <= 1,

@@ -1,63 +1,40 @@
 """TFRecords in the schemas of SSD-TensorFlow and of the Object Detection API."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tf_anchors.data.folders import Folder
+from tf_anchors.data.cleaning import RawObject
+from tf_anchors.data.formats.parsing import Contents, Entry, stated_size
 from tf_anchors.data.images import Embedded
-from tf_anchors.data.records import Dataset, RawImage, RawObject, collect
-from tf_anchors.files import read_text
 
-_NAME = re.compile(r"\.(tf)?records?(-\d+-of-\d+)?$", re.IGNORECASE)
 _HEADER, _FOOTER = 12, 4  # bytes around each record
 
 
-def record_files(folder: Folder) -> list[Path]:
-    """The TFRecord files, sharded or not."""
-    return [path for path in folder.files if _NAME.search(path.name)]
-
-
-def read_tfrecords(folder: Folder, split: str | None) -> Dataset:
-    """Reads the split's annotations, and notes where in the files the images lie."""
-    names = _label_map(folder)
-    paths = folder.in_split(record_files(folder), split, by_name=True)
-    images = [image for path in paths for image in _images(path, names)]
-    return collect(images, [names[number] for number in sorted(names)])
-
-
-def _label_map(folder: Folder) -> dict[int, str]:
-    names = {}
-    for path in folder.root.glob("*.pbtxt"):
-        for item in re.findall(r"\bitem\s*:?\s*\{([^{}]*)", read_text(path)):
-            number = re.search(r"\bid\s*:\s*(\d{1,18})", item)
-            texts = {
-                key: text for key, _, text in re.findall(r"(\w*name)\s*:\s*(['\"])(.*?)\2", item)
-            }
-            if number and (name := texts.get("display_name") or texts.get("name")):
-                names[int(number[1])] = name
-    return names
-
-
-def _images(path: Path, names: dict[int, str]) -> Iterator[RawImage]:
+def read_tfrecord(path: Path, label_map: Mapping[int, str]) -> Contents:
+    """Reads the annotations, and notes where in the file each image lies."""
+    # The other formats are read without TensorFlow, which takes seconds to import.
     import tensorflow as tf
     from google.protobuf.message import DecodeError
 
-    start, number = _HEADER, 1
+    entries: list[Entry] = []
+    names, start = dict(label_map), _HEADER
     try:
         for data in tf.data.TFRecordDataset(str(path)).as_numpy_iterator():
             features = tf.train.Example.FromString(data).features.feature
             encoded = b"".join(_values(features, "image/encoded"))
             image = Embedded(path, start + data.find(encoded), len(encoded)) if encoded else None
-            sides = _values(features, "image/height") + _values(features, "image/width")
-            size = (sides[0], sides[1]) if len(sides) == 2 and min(sides) > 0 else None
-            yield RawImage(f"{path}, record {number}", image, size, _objects(features, names))
-            start, number = start + len(data) + _FOOTER + _HEADER, number + 1
-    except tf.errors.OpError:
-        raise ValueError(f"{path}, record {number}: damaged, cut short or compressed.") from None
-    except (DecodeError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path}, record {number}: {error}.") from None
+            file_name = b"".join(_values(features, "image/filename")).decode(errors="replace")
+            height, width = (sum(_values(features, f"image/{x}")) for x in ("height", "width"))
+            source = f"{path}, record {len(entries) + 1}"
+            size, objects = stated_size(height, width, source), _objects(features, names)
+            entries.append(Entry(source, file_name, size, objects, normalised=True, embedded=image))
+            start += len(data) + _FOOTER + _HEADER
+    except (tf.errors.OpError, DecodeError, TypeError, ValueError, AttributeError) as error:
+        broken = isinstance(error, tf.errors.OpError)
+        cause = "damaged, cut short or compressed" if broken else error
+        raise ValueError(f"{path}, record {len(entries) + 1}: {cause}.") from None
+    return Contents(entries, [names[label] for label in sorted(names)])
 
 
 def _values(features: Any, *keys: str) -> list[Any]:
