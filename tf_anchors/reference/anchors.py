@@ -80,6 +80,7 @@ class AnchorGrid:
             centres = _centres(level, shape, img_shape)[:, :, None]
             half = np.asarray(level.sizes) / 2
             parts.append(np.concatenate([centres - half, centres + half], -1).reshape(-1, 4))
+        self.level_counts = list(map(len, parts))
         self.pixel_boxes = np.concatenate(parts)
         self.boxes = self.pixel_boxes / np.tile(img_shape, 2)
         margins = np.hstack([self.pixel_boxes[:, :2], img_shape - self.pixel_boxes[:, 2:]])
