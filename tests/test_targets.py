@@ -13,6 +13,7 @@ from tf_anchors import (
     reference,
     sample_targets,
 )
+from tf_anchors.matching.assignment import INVALID
 from tf_anchors.ops.ranking import random_ranks
 
 FORCES = ["bipartite", "ties", None]
@@ -146,9 +147,9 @@ def test_sampling_equals_the_oracle(in_mode):
     labels = np.int32([rng.choice([-1, 0, 2], 500, p=p) for p in shares])
     deltas = np.float32(rng.normal(size=(3, 500, 4)) * (labels > 0)[..., None])
     sample = in_mode(lambda *x: sample_targets(x[:2], x[2], count=64, positive_fraction=0.25))
-    luck = random_ranks(labels.shape, (3, 4)).numpy()
+    draws = random_ranks(labels.shape, (3, 4)).numpy()
     found = sample(labels, deltas, [3, 4])
-    expected = reference.sample_targets((labels, deltas), luck, count=64, positive_fraction=0.25)
+    expected = reference.sample_targets((labels, deltas), draws, count=64, positive_fraction=0.25)
     assert_same(found, expected)
     assert [(found.labels[0] == label).sum() for label in (2, 0)] == [16, 48]
     assert (sample(labels, deltas, [3, 5]).labels != found.labels).any()
@@ -164,13 +165,13 @@ def test_sampling_equals_the_oracle(in_mode):
         ([0.25, 0.1, 0.5, 0.5], 0, "0.25.*labelled 0"),
     ],
 )
-def test_a_bad_box_is_named_or_under_xla_is_padding(in_mode, mode, box, label, message):
+def test_a_bad_box_is_named_or_under_xla_spoils_its_image(in_mode, mode, box, label, message):
     anchors = [[0, 0, 1, 0.5], [0, 0.5, 1, 1]]
     assign = in_mode(lambda *x: assign_targets(anchors, *x, force=None))
     boxes, labels = np.float32([[0, 0.5, 1, 1], box]), [2, label]
     if mode == "xla":
         targets = assign(boxes, labels)
-        assert targets.labels.tolist() == [0, 2] and not targets.deltas.any()
+        assert (targets.labels == INVALID).all() and np.isnan(targets.deltas).all()
     else:
         with pytest.raises(ValueError if mode == "eager" else BAD_VALUE, match=message):
             assign(boxes, labels)

@@ -46,6 +46,11 @@ def true_positions(mask: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.squeeze(tf.where(mask), 1), tf.int32)
 
 
+def possible_rows(mask: tf.Tensor) -> tf.Tensor:
+    """The rows worth working on: those where a `[R]` mask is true or, under XLA, all of them."""
+    return tf.range(tf.size(mask)) if under_xla() else outside_xla(true_positions(mask))
+
+
 def as_tensor(value: TensorLike, dtype: tf.DType = tf.float32) -> tf.Tensor:
     """Converts to a tensor of `dtype`, whatever type the value has."""
     tensor = tf.convert_to_tensor(value, dtype_hint=dtype)
@@ -55,6 +60,11 @@ def as_tensor(value: TensorLike, dtype: tf.DType = tf.float32) -> tf.Tensor:
 def shape_of(tensor: tf.Tensor) -> list[Size]:
     """The dimensions of a tensor of known rank, each static where it can be."""
     return [tf.shape(tensor)[i] if size is None else size for i, size in enumerate(tensor.shape)]
+
+
+def put(table: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """The table with `[R, ...]` values written into `[R]` rows. Of two for one row, any stays."""
+    return tf.tensor_scatter_nd_update(table, rows[:, None], values)
 
 
 def require(value: tf.Tensor, holds: tf.Tensor, message: str, *found: TensorLike) -> tf.Tensor:
@@ -83,6 +93,17 @@ def repeat_while(condition: Callable[..., tf.Tensor], body: Callable[..., Any], 
     """`tf.while_loop` over a tuple of tensors, or of tuples of them, whose sizes may change."""
     ranks = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), start)
     return tf.while_loop(condition, body, start, ranks)
+
+
+def compiled_if_static(function: Callable[[], _Result], *inputs: tf.Tensor) -> _Result:
+    """Calls `function`, through XLA if the graph being traced fixes the shapes of its `inputs`.
+
+    Such a graph serves one set of shapes, so it compiles once. Where a size is left open, XLA would
+    compile again for each value, and plain ops run instead.
+    """
+    if under_xla() or not all(x.shape.is_fully_defined() for x in inputs):
+        return function()
+    return tf.function(function, jit_compile=True, autograph=False)()
 
 
 def run_as_graph(function: Callable[..., _Result], *tensors: Any, **options: Hashable) -> _Result:

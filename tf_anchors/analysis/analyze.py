@@ -1,8 +1,8 @@
 """How well a grid of anchors covers a data set's objects."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -10,14 +10,16 @@ import tensorflow as tf
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
 from tf_anchors.data.records import Dataset
 from tf_anchors.graph import run_as_graph
-from tf_anchors.ops.search import match
-from tf_anchors.ops.targets import checked_scene
-from tf_anchors.ops.windows import fit_shapes
+from tf_anchors.matching.assignment import Assignment
+from tf_anchors.matching.atss import match_atss
+from tf_anchors.matching.iou import match_iou
+from tf_anchors.matching.windows import fit_shapes
 
 GOOD_IOU = 0.5
 
 _SIZE_BANDS = {"under 16 px": 16, "16 to 32 px": 32, "32 to 96 px": 96, "96 px and up": np.inf}
-_BATCH_OBJECTS, _BATCH_ANCHORS = 4096, 2**23
+_BATCH_OBJECTS, _BATCH_ANCHORS = 4096, 2**21
+_MATCHERS: dict[str, Callable[..., Assignment]] = {"iou": match_iou, "atss": match_atss}
 
 
 def coverage(best_iou: np.ndarray) -> dict[str, Any]:
@@ -78,6 +80,8 @@ class Analysis:
     """`[P]`: how many anchors train on each object."""
     shape_positives: np.ndarray
     """`[S]`: how many anchors of each shape train on any object."""
+    matcher: str = "iou"
+    """What chose the anchors that train."""
 
     @property
     def sizes(self) -> np.ndarray:
@@ -102,6 +106,7 @@ class Analysis:
             "images": len(self.data.records),
             "img_shape": list(self.grid.img_shape),
             "anchors": sum(self.grid.level_counts),
+            "matcher": self.matcher,
             **summary(slice(None)),
             "crowds": sum(len(x.labels) for x in self.data.records) - len(self.labels),
             "dropped": self.data.dropped,
@@ -127,29 +132,37 @@ class Analysis:
         }
 
 
-def analyze(data: Dataset, grid: AnchorGrid) -> Analysis:
-    """Matches every object as training would, with each image resized to the grid's size."""
+def analyze(
+    data: Dataset, grid: AnchorGrid, *, matcher: Literal["iou", "atss"] = "iou"
+) -> Analysis:
+    """Matches every object as training would, with each image resized to the grid's size.
+
+    Args:
+        data: The objects.
+        grid: The anchors, with static shapes.
+        matcher: `"iou"` for `match_iou` or `"atss"` for `match_atss`, with their defaults. It
+            decides which anchors are positive. The best IoUs do not depend on it.
+    """
+    if matcher not in _MATCHERS:
+        raise ValueError(f"matcher must be one of {', '.join(_MATCHERS)}, not {matcher!r}.")
     boxes, labels, record = objects_of(data)
-    count, first = sum(grid.level_counts), grid.lattice.first.numpy()
-    per_cell = np.array([len(level.sizes) for level in grid.levels])
-    first_shape = np.cumsum(per_cell) - per_cell
-    positives, by_shape = np.zeros(len(boxes), int), np.zeros(len(first), int)
-    for table in _batches(record, max(1, _BATCH_ANCHORS // count)):
-        batch = tf.constant(np.where(table[..., None] < 0, 0, boxes[table]))
-        found = run_as_graph(_match, batch, grid.boxes, grid.lattice)
-        real = found.iou.numpy() > 0
-        np.add.at(positives, table.ravel()[found.object.numpy()[real]], 1)
-        anchor = found.anchor.numpy()[real] % count
-        level = first[first_shape].searchsorted(anchor, side="right") - 1
-        shape = first_shape[level] + (anchor - first[first_shape][level]) % per_cell[level]
-        by_shape += np.bincount(shape, minlength=len(first))
+    shape_of_anchor = _shapes_of_anchors(grid)
+    positives, by_shape = np.zeros(len(boxes), int), np.zeros(len(grid.lattice.first), int)
+    for table in _batches(record, max(1, _BATCH_ANCHORS // len(shape_of_anchor))):
+        batch = np.where(table[..., None] < 0, 0, boxes[table])
+        objects = _MATCHERS[matcher](grid, batch, np.ones(table.shape, np.int32)).objects.numpy()
+        image, anchor = np.nonzero(objects >= 0)
+        np.add.at(positives, table[image, objects[image, anchor]], 1)
+        np.add.at(by_shape, shape_of_anchor[anchor], 1)
     best = best_anchors(boxes, grid)
-    return Analysis(data, grid, boxes, labels, record, *best, positives, by_shape)
+    return Analysis(data, grid, boxes, labels, record, *best, positives, by_shape, matcher)
 
 
-def _match(boxes: tf.Tensor, anchors: tf.Tensor, lattice: Lattice) -> Any:
-    scene = checked_scene(boxes, tf.ones(tf.shape(boxes)[:2], tf.int32), anchors, lattice)
-    return match(scene, tf.constant(GOOD_IOU), "bipartite")
+def _shapes_of_anchors(grid: AnchorGrid) -> np.ndarray:
+    """`[N]`: which of the grid's S shapes each anchor has."""
+    ends = np.cumsum([len(level.sizes) for level in grid.levels])
+    by_level = np.split(np.arange(ends[-1]), ends[:-1])
+    return np.concatenate(list(map(np.tile, by_level, np.prod(grid.feat_shapes, axis=1))))
 
 
 def _batches(record: np.ndarray, most_images: int) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ from tf_anchors.anchors.levels import AnchorLevel
 from tf_anchors.data.augment import random_window, seen_through
 from tf_anchors.data.records import Dataset
 from tf_anchors.graph import run_as_graph
-from tf_anchors.ops.windows import fit_shapes
+from tf_anchors.matching.windows import fit_shapes
 
 FEW_BOXES = 200
 

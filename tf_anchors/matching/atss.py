@@ -12,13 +12,21 @@ import numpy as np
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
-from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph
+from tf_anchors.graph import (
+    TensorLike,
+    as_tensor,
+    compiled_if_static,
+    op,
+    possible_rows,
+    put,
+    run_as_graph,
+)
 from tf_anchors.matching.assignment import Assignment
 from tf_anchors.matching.bipartite import bipartite
-from tf_anchors.matching.geometry import corners, iou
+from tf_anchors.matching.geometry import corners
+from tf_anchors.matching.merit import DISTANCE_TOLERANCE, Merit, best_in_groups, reaches
 from tf_anchors.matching.nearby import nearby_anchors
 from tf_anchors.matching.scene import Scene, as_objects, checked_scene, per_batch
-from tf_anchors.matching.ties import DISTANCE_TOLERANCE, Merit, best_in_groups, reaches
 
 _MARGIN = 0.01  # pixels: how far inside its object a positive anchor's centre must lie
 _NOWHERE = (0, 2**30, 0)  # a place in no map
@@ -89,14 +97,23 @@ def _match(
     top_k: int,
     force: bool,
 ) -> Assignment:
-    lattice = lattice._replace(first=tf.ensure_shape(lattice.first, [sum(per_cell)]))
-
     def match(boxes: tf.Tensor, labels: tf.Tensor) -> Assignment:
         scene = checked_scene(boxes, labels, anchors, lattice)
-        boxes = tf.reshape(scene.boxes, [-1, 4])
+        return compiled_if_static(lambda: search(scene), scene.boxes, anchors)
+
+    def search(scene: Scene) -> Assignment:
+        real = tf.not_equal(tf.reshape(scene.labels, [-1]), 0)
+        objects = possible_rows(real)
+        boxes = scene.boxes_of(objects)
         anchor, exists = _candidates(boxes, lattice, img_shape, per_cell, top_k)
         merit = _positives(boxes, tf.gather(anchors, anchor), exists, img_shape)
-        return scene.marked(_assign(scene, anchor, merit, force))
+        anchor += scene.first_anchor(objects)[:, None]
+        objects = tf.broadcast_to(objects[:, None], tf.shape(anchor))
+        rows = possible_rows(tf.reshape(merit.iou > 0, [-1]))
+        pairs = tf.nest.map_structure(
+            lambda field: tf.gather(tf.reshape(field, [-1]), rows), (objects, anchor, merit)
+        )
+        return _assign(scene, *pairs, force)
 
     return per_batch(match, boxes, labels)
 
@@ -157,33 +174,39 @@ def _positives(
         centre = (anchor[axis] + anchor[axis + 2]) * 0.5
         depth = tf.minimum(centre - box[axis], box[axis + 2] - centre)
         wanted &= depth > _MARGIN / img_shape[axis]
-    return merit._replace(iou=tf.where(wanted, merit.iou, 0.0))
+    return merit.only(wanted)
 
 
-def _assign(scene: Scene, anchor: tf.Tensor, merit: Merit, force: bool) -> Assignment:
+def _assign(
+    scene: Scene, objects: tf.Tensor, anchors: tf.Tensor, merit: Merit, force: bool
+) -> Assignment:
+    """Settles `[R]` pairs that objects want. Both are numbered across the batch."""
     batch, per_image, count = scene.sizes
-    total = batch * count
-    numbers = tf.range(batch * per_image)
-    anchor += (numbers // per_image * count)[:, None]
-    objects = tf.broadcast_to(numbers[:, None], tf.shape(anchor))
-    won = (merit.iou > 0) & tf.equal(best_in_groups(merit, objects, anchor, total), objects)
 
-    def spread(anchor: tf.Tensor, chosen: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        values = tf.where(chosen, values, tf.zeros([], values.dtype))
-        return tf.math.unsorted_segment_sum(values, anchor, total)
+    def table_of(anchors: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.scatter_nd(anchors[:, None], values, [batch * count]), [batch, count])
 
-    label = tf.reshape(scene.labels, [-1])
-    positive = won & (label[:, None] > 0)
-    labels = spread(anchor, won, label[:, None])
-    owner = spread(anchor, positive, objects % per_image + 1)
-    overlap = spread(anchor, positive, merit.iou)
+    # Whichever row's number lands on an anchor names the group of the rows that share it.
+    rows = tf.range(tf.size(anchors))
+    group = tf.gather(put(tf.zeros([batch * count], tf.int32), anchors, rows), anchors)
+    winner = best_in_groups(merit, objects, group, tf.size(rows))
+    won = (merit.iou > 0) & tf.equal(objects, winner)
+    label = tf.where(won, scene.labels_of(objects), 0)
+    labels, positive, overlap = table_of(anchors, label), label > 0, merit.iou
+
     if force:
-        extra, got = bipartite(scene, (label > 0) & ~tf.reduce_any(won, axis=1), labels > 0)
-        extra = tf.where(got, extra, 0)
-        own = iou(
-            corners(scene.boxes_of(numbers)), corners(tf.gather(scene.anchors, extra % count))
-        )
-        labels += spread(extra, got, label - tf.gather(labels, extra))
-        owner += spread(extra, got, numbers % per_image + 1)
-        overlap += spread(extra, got, own)
-    return Assignment(*(tf.reshape(x, [batch, count]) for x in (owner - 1, labels, overlap)))
+        everyone = tf.range(batch * per_image)
+        wins = tf.scatter_nd(objects[:, None], tf.cast(won, tf.int32), tf.shape(everyone))
+        left_out = (tf.reshape(scene.labels, [-1]) > 0) & tf.equal(wins, 0)
+        claims = bipartite(scene, left_out, usable=labels <= 0)
+        extra = tf.where(claims.holding, claims.anchors, 0)
+        own_label = tf.where(claims.holding, scene.labels_of(everyone), 0)
+        forced = table_of(extra, own_label)
+        labels = tf.where(forced > 0, forced, labels)
+        objects, anchors = tf.concat([objects, everyone], 0), tf.concat([anchors, extra], 0)
+        positive = tf.concat([positive, claims.holding], 0)
+        overlap = tf.concat([overlap, scene.merit(everyone, extra).iou], 0)
+
+    number = table_of(anchors, tf.where(positive, objects % per_image + 1, 0))
+    overlap = table_of(anchors, tf.where(positive, overlap, 0.0))
+    return Assignment(number - 1, scene.marked(labels), scene.marked(overlap))

@@ -12,146 +12,244 @@ might lie farther out.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from tf_anchors.graph import Size
-from tf_anchors.matching.geometry import corners
+from tf_anchors.anchors.grid import Lattice
+from tf_anchors.graph import (
+    Size,
+    outside_xla,
+    possible_rows,
+    put,
+    repeat_while,
+    true_positions,
+    under_xla,
+)
+from tf_anchors.matching.geometry import TINY, centre_distance, corners, iou
+from tf_anchors.matching.merit import Merit, beats, best_in_groups, best_in_rows, reaches
 from tf_anchors.matching.nearby import nearby_anchors
 from tf_anchors.matching.scene import Scene
-from tf_anchors.matching.ties import Merit, beats, best_in_groups, best_in_rows, reaches
 
-# For one anchor shape, IoU falls and distance grows with a cell's row rank and column rank. So no
-# cell outside this window is better than both of the last two, which are its rim.
+# Cells by the ranks of their row and column. For one anchor shape, IoU falls and distance grows
+# with both ranks. So each cell outside this window is worse than one of the last two, its rim.
 _WINDOW = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0)]
 _RIM = 2
-_WINDOW_TURNS, _FULL_TURNS = 32, 4  # how many objects take their turns together
 
-# An anchor's holder is one of these two, or else an object's number plus `_FIRST_OBJECT`.
+# An anchor's holder is an object's number plus `_FIRST_OBJECT`, or else one of these two.
 _FREE, _BLOCKED, _FIRST_OBJECT = 0, 1, 2
 
 
-class _Claims(NamedTuple):
+class Claims(NamedTuple):
+    """Who holds which anchor, among P objects. Both are numbered across the batch."""
+
     holder: tf.Tensor  # [B * N + 1]. The last is a spare anchor, which takes the empty claims.
-    anchor: tf.Tensor  # [P + 2] each holder's latest claim
-    bar: Merit  # [P + 2] what it takes to beat each holder
+    latest: tf.Tensor  # [2 + P] the anchor that each holder claimed last, and may have lost
+    bar: Merit  # [2 + P] what it takes to beat each holder
+
+    @property
+    def anchors(self) -> tf.Tensor:
+        """`[P]`: the anchors of the objects that are `holding`."""
+        return self.latest[_FIRST_OBJECT:]
+
+    @property
+    def holding(self) -> tf.Tensor:
+        """`[P]` bool: the objects that hold an anchor."""
+        holders = tf.gather(self.holder, self.anchors)
+        return tf.equal(holders, tf.range(_FIRST_OBJECT, tf.size(self.latest)))
+
+    @property
+    def objects(self) -> tf.Tensor:
+        """`[B * N]`: each anchor's object, or a negative number."""
+        return self.holder[:-1] - _FIRST_OBJECT
+
+    def is_free(self, anchors: tf.Tensor) -> tf.Tensor:
+        """Whether each of these is usable, and held by no object."""
+        return tf.equal(tf.gather(self.holder, anchors), _FREE)
 
 
-class _Choice(NamedTuple):
-    anchor: tf.Tensor  # [R] within the image
-    found: tf.Tensor  # [R] bool
+class Choice(NamedTuple):
+    """The anchors that R objects are about to claim. Each field is `[R]`."""
+
+    object: tf.Tensor
+    anchor: tf.Tensor
+    found: tf.Tensor  # bool. The other rows are empty.
 
 
-def bipartite(scene: Scene, wanting: tf.Tensor, blocked: tf.Tensor | None) -> tuple:
-    """Matches the `[B * M]` wanting objects with the anchors that are not `[B * N]` blocked.
+def bipartite(
+    scene: Scene, wanting: tf.Tensor, usable: tf.Tensor | None, first: Choice | None = None
+) -> Claims:
+    """Matches objects with anchors one to one, as far as they overlap at all.
 
-    Returns:
-        Each object's anchor `[B * M]`, numbered across the batch, and whether it has one.
+    Args:
+        scene: The objects and anchors.
+        wanting: `[B, M]` bool, the objects to match.
+        usable: `[B, N]` bool, the anchors to give. None means all.
+        first: The best usable anchors of some of the objects, if the caller knows them already.
     """
+    wanting = tf.reshape(wanting, [-1])
+    objects, lattice = tf.size(wanting), scene.lattice
+    claims = _no_claims(scene, usable)
+    if first is None and lattice is not None:
+        first = _choose_in_nearest_cell(scene, lattice, claims, wanting)
+    if first is not None:
+        claims = _claim(scene, claims, first)
+
+    # Objects with better matches go first, so that few are pushed out again.
+    priority = tf.where(wanting, claims.bar.iou[_FIRST_OBJECT:], -1.0)
+    # Under XLA a turn costs the same however few objects wait, so turns are smaller there.
+    if lattice is not None:
+        together = objects // 64 + 2 if under_xla() else 256
+        claims = _take_turns(scene, claims, priority, _choose_in_window, together)
+    together = 4 if under_xla() else 2**18 // tf.maximum(scene.sizes[2], 1) + 1
+    return _take_turns(scene, claims, priority, _choose_anywhere, together)
+
+
+def _no_claims(scene: Scene, usable: tf.Tensor | None) -> Claims:
     batch, per_image, count = scene.sizes
-    total, objects = batch * count, batch * per_image
-    if blocked is None:
-        holder = tf.fill([total + 1], _FREE)
+    spare, holders = batch * count, _FIRST_OBJECT + batch * per_image
+    if usable is None:
+        holder = tf.fill([spare + 1], _FREE)
     else:
-        holder = tf.pad(tf.where(blocked, _BLOCKED, _FREE), [[0, 1]])
+        holder = tf.pad(tf.where(tf.reshape(usable, [-1]), _FREE, _BLOCKED), [[0, 1]])
     # Any overlap beats a free anchor, and none beats a blocked one.
-    bar = Merit(
-        tf.concat([[0.0, 2.0], tf.ones([objects])], 0), tf.fill([objects + _FIRST_OBJECT], -1.0)
-    )
-    claims = _Claims(holder, tf.fill([objects + _FIRST_OBJECT], total), bar)
-    if scene.lattice is not None:
-        claims = _take_turns(scene, claims, wanting, _choose_in_window, _WINDOW_TURNS)
-    claims = _take_turns(scene, claims, wanting, _choose_anywhere, _FULL_TURNS)
-    return claims.anchor[_FIRST_OBJECT:], _holding(claims)
-
-
-def _holding(claims: _Claims) -> tf.Tensor:
-    holds = tf.equal(tf.gather(claims.holder, claims.anchor), tf.range(tf.size(claims.anchor)))
-    return holds[_FIRST_OBJECT:]
+    overlap = tf.concat([[0.0, 2.0], tf.zeros([batch * per_image])], 0)
+    return Claims(holder, tf.fill([holders], spare), Merit(overlap, tf.fill([holders], -1.0)))
 
 
 def _take_turns(
-    scene: Scene, claims: _Claims, wanting: tf.Tensor, choose: Callable[..., _Choice], together: int
-) -> _Claims:
-    """Lets objects claim until each holds an anchor, or `choose` has found none for it."""
-    together = tf.minimum(together, tf.size(wanting))
+    scene: Scene,
+    claims: Claims,
+    priority: tf.Tensor,
+    choose: Callable[[Scene, Claims, tf.Tensor, Size], tuple[Choice, tf.Tensor]],
+    most: Size,
+) -> Claims:
+    """Lets objects claim until each holds an anchor, or `choose` has found none for it.
 
-    def turn(claims: _Claims, searching: tf.Tensor, waiting: tf.Tensor) -> tuple:
-        priority = tf.where(waiting, claims.bar.iou[_FIRST_OBJECT:], -1.0)
-        highest, objects = tf.math.top_k(priority, together)
-        anchor, found = choose(scene, claims, objects)
-        active = highest >= 0
-        claims = _claim(scene, claims, objects, anchor, found & active)
-        goes_on = tf.gather(searching, objects) * tf.cast(found | ~active, tf.float32)
-        searching = tf.tensor_scatter_nd_update(searching, objects[:, None], goes_on)
-        return claims, searching, (searching > 0) & ~_holding(claims)
+    Args:
+        scene: The objects and anchors.
+        claims: Where to start.
+        priority: `[P]`, highest first. It is negative for objects that take no part.
+        choose: Picks some waiting objects by priority, and their anchors. It also says which of
+            its rows are waiting objects, since under XLA it pads them.
+        most: How many objects may take their turns together.
+    """
 
-    start = claims, tf.cast(wanting, tf.float32), wanting & ~_holding(claims)
-    shapes = tf.nest.map_structure(lambda _: tf.TensorShape([None]), start)
-    return tf.while_loop(lambda *state: tf.reduce_any(state[2]), turn, start, shapes)[0]
+    def queue_of(claims: Claims, priority: tf.Tensor) -> tf.Tensor:
+        return tf.where(claims.holding, -1.0, priority)
+
+    def turn(claims: Claims, priority: tf.Tensor, queue: tf.Tensor, together: tf.Tensor) -> tuple:
+        choice, waiting = choose(scene, claims, queue, most if under_xla() else together)
+        claims = _claim(scene, claims, choice._replace(found=choice.found & waiting))
+        left_out = waiting & ~choice.found
+        own = tf.where(left_out, -1.0, tf.gather(priority, choice.object))
+        priority = put(priority, choice.object, own)
+        queue = queue_of(claims, priority)
+        # Of objects that want one anchor only one gets on, so then fewer go together.
+        settled = tf.reduce_sum(tf.cast(tf.gather(queue, choice.object) < 0, tf.int32))
+        return claims, priority, queue, tf.minimum(settled + settled // 2 + 1, most)
+
+    start = claims, priority, queue_of(claims, priority), tf.convert_to_tensor(most)
+    return repeat_while(lambda *state: tf.reduce_max(state[2]) >= 0, turn, start)[0]
 
 
-def _choose_in_window(scene: Scene, claims: _Claims, objects: tf.Tensor) -> _Choice:
-    _, per_image, count = scene.sizes
-    shapes = scene.lattice.first.shape[0]
-    places = np.array([(shape, *cell) for cell in _WINDOW for shape in range(shapes)])
+def _next_in_queue(queue: tf.Tensor, most: Size) -> tuple[tf.Tensor, tf.Tensor]:
+    """The places of the `[R]` highest priorities, and whether an object waits at each."""
+    if under_xla():
+        length = tf.size(queue)
+    else:
+        length = outside_xla(tf.reduce_sum(tf.cast(queue >= 0, tf.int32)))
+    highest, places = tf.math.top_k(queue, tf.minimum(most, length))
+    return places, highest >= 0
+
+
+def _around(
+    scene: Scene, lattice: Lattice, objects: tf.Tensor, cells: list[tuple[int, int]]
+) -> tuple[tf.Tensor, Merit, tf.Tensor]:
+    """The `[R, K]` anchors in some cells around objects, their merit, and which `[K]` exist."""
+    shapes = tf.size(lattice.first)
+    numbers = tf.range(len(cells) * shapes)
+    places = tf.concat([(numbers % shapes)[:, None], tf.gather(cells, numbers // shapes)], axis=1)
     boxes = scene.boxes_of(objects)
-    near = nearby_anchors(boxes, scene.lattice, places)
+    near = nearby_anchors(boxes, lattice, places)
     merit = Merit.of(corners(boxes[:, None]), corners(tf.gather(scene.anchors, near.anchor)))
-    holder = tf.gather(claims.holder, near.anchor + (objects // per_image * count)[:, None])
-    can_win = _can_win(claims, objects, merit, holder)
-    # The rim stands in for the cells beyond it, so it competes even if it cannot be won.
-    rim = (np.arange(len(places)) >= len(places) - _RIM * shapes) & near.exists
-    anchor = best_in_rows(merit._replace(iou=tf.where(can_win | rim, merit.iou, 0.0)), near.anchor)
-    return _Choice(anchor, tf.reduce_any(can_win & tf.equal(near.anchor, anchor[:, None]), axis=1))
+    return near.anchor + scene.first_anchor(objects)[:, None], merit, near.exists
 
 
-def _choose_anywhere(scene: Scene, claims: _Claims, objects: tf.Tensor) -> _Choice:
+def _choose_in_nearest_cell(
+    scene: Scene, lattice: Lattice, claims: Claims, wanting: tf.Tensor
+) -> Choice:
+    """Each object's best anchor of all, unless that is blocked."""
+    objects = possible_rows(wanting)
+    anchors, merit, _ = _around(scene, lattice, objects, _WINDOW[:1])
+    best = best_in_rows(merit, anchors)
+    overlaps = tf.reduce_max(merit.iou, axis=1) > 0
+    return Choice(objects, best, tf.gather(wanting, objects) & overlaps & claims.is_free(best))
+
+
+def _choose_in_window(
+    scene: Scene, claims: Claims, queue: tf.Tensor, most: Size
+) -> tuple[Choice, tf.Tensor]:
+    assert scene.lattice is not None
+    objects, waiting = _next_in_queue(queue, most)
+    anchors, merit, exists = _around(scene, scene.lattice, objects, _WINDOW)
+    can_win = _can_win(claims, objects, merit, tf.gather(claims.holder, anchors))
+    # The rim stands in for the cells beyond it, so it competes even where it cannot be won.
+    rim = tf.range(tf.size(exists)) >= (len(_WINDOW) - _RIM) * tf.size(scene.lattice.first)
+    best = best_in_rows(merit.only(can_win | (rim & exists)), anchors)
+    found = tf.reduce_any(can_win & tf.equal(anchors, best[:, None]), axis=1)
+    return Choice(objects, best, found), waiting
+
+
+def _choose_anywhere(
+    scene: Scene, claims: Claims, queue: tf.Tensor, most: Size
+) -> tuple[Choice, tf.Tensor]:
+    """Takes the objects of one image, which share the work of looking up the holders."""
     batch, per_image, count = scene.sizes
-    image = objects // per_image
-    anchors = scene.anchors if scene.anchors.shape.rank == 2 else tf.gather(scene.anchors, image)
-    merit = Merit.of(corners(scene.boxes_of(objects)[:, None]), corners(anchors))
-    holder = tf.gather(claims.holder, (image * count)[:, None] + tf.range(count))
+    image = tf.argmax(queue, output_type=tf.int32) // per_image
+    places, waiting = _next_in_queue(tf.gather(tf.reshape(queue, [batch, -1]), image), most)
+    objects = image * per_image + places
+    box = corners(scene.boxes_of(objects)[:, None])
+    columns = scene.anchor_columns
+    if scene.anchors.shape.rank == 3:
+        columns = [tf.gather(column, image) for column in columns]
+    overlap = iou(box, columns)  # [R, N]
+    anchors, holder = tf.range(count), tf.slice(claims.holder, [image * count], [count])
+    if not under_xla():  # go on with only the anchors that one of the objects might win
+        bar = tf.maximum(tf.gather(claims.bar.iou, holder), TINY)
+        anchors = true_positions(reaches(tf.reduce_max(overlap, axis=0), bar))
+        overlap, holder, *columns = (
+            tf.gather(x, anchors, axis=-1) for x in (overlap, holder, *columns)
+        )
+    merit = Merit(overlap, centre_distance(box, columns))
     can_win = _can_win(claims, objects, merit, holder)
-    anchor = best_in_rows(merit._replace(iou=tf.where(can_win, merit.iou, 0.0)), tf.range(count))
-    return _Choice(anchor, tf.reduce_any(can_win, axis=1))
+    found = tf.reduce_any(can_win, axis=1)
+    best = tf.where(found, best_in_rows(merit.only(can_win), anchors), 0)
+    return Choice(objects, image * count + best, found), waiting
 
 
-def _can_win(claims: _Claims, objects: tf.Tensor, merit: Merit, holder: tf.Tensor) -> tf.Tensor:
+def _can_win(claims: Claims, objects: tf.Tensor, merit: Merit, holder: tf.Tensor) -> tf.Tensor:
+    """Whether each of `[R]` objects beats the holders of its `[R, K]` anchors."""
     return beats(merit, claims.bar.take(holder), objects[:, None] + _FIRST_OBJECT < holder)
 
 
-def _claim(
-    scene: Scene, claims: _Claims, objects: tf.Tensor, anchor: tf.Tensor, active: tf.Tensor
-) -> _Claims:
-    batch, per_image, count = scene.sizes
-    spare: Size = batch * count
-    flat = objects // per_image * count + anchor
-    own = tf.gather(
-        tf.reshape(scene.anchors, [-1, 4]), anchor if scene.anchors.shape.rank == 2 else flat
-    )
-    merit = Merit.of(corners(scene.boxes_of(objects)), corners(own))
-    anchor = tf.where(active, flat, spare)
-    claimant = tf.where(active, objects + _FIRST_OBJECT, _FREE)
+def _claim(scene: Scene, claims: Claims, choice: Choice) -> Claims:
+    """Gives each chosen anchor to the best of those that chose it. All of them beat its holder."""
+    batch, _, count = scene.sizes
+    merit = scene.merit(choice.object, choice.anchor)
+    anchor = tf.where(choice.found, choice.anchor, batch * count)
+    claimant = tf.where(choice.found, choice.object + _FIRST_OBJECT, _FREE)
 
-    previous = claims.bar.take(tf.gather(claims.holder, anchor))
-    tied = reaches(previous.iou, merit.iou)
+    # Near-ties can form a ring, in which each object beats the next. An anchor's bar never falls,
+    # so they cannot take it from each other for ever.
+    old = claims.bar.take(tf.gather(claims.holder, anchor))
+    tied = reaches(old.iou, merit.iou)
+    distance = tf.where(tied, tf.minimum(merit.distance, old.distance), merit.distance)
+    overlap = tf.maximum(merit.iou, old.iou)
     bar = Merit(
-        tf.where(active, tf.maximum(merit.iou, previous.iou), 0.0),
-        tf.where(
-            active,
-            tf.where(tied, tf.minimum(merit.distance, previous.distance), merit.distance),
-            -1.0,
-        ),
-    )
-    holder = _put(claims.holder, anchor, claimant)
-    winner = best_in_groups(merit, claimant, tf.gather(holder, anchor), tf.size(claims.anchor))
-    return _Claims(
-        _put(holder, anchor, winner),
-        _put(claims.anchor, claimant, anchor),
-        Merit(*(_put(old, claimant, new) for old, new in zip(claims.bar, bar, strict=True))),
+        put(claims.bar.iou, claimant, tf.where(choice.found, overlap, 0.0)),
+        put(claims.bar.distance, claimant, tf.where(choice.found, distance, -1.0)),
     )
 
-
-def _put(table: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_update(table, rows[:, None], values)
+    # Whichever rival's number lands on the anchor names their group.
+    holder = put(claims.holder, anchor, claimant)
+    winner = best_in_groups(merit, claimant, tf.gather(holder, anchor), tf.size(claims.latest))
+    return Claims(put(holder, anchor, winner), put(claims.latest, claimant, anchor), bar)

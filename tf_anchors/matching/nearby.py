@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import Lattice
+from tf_anchors.graph import TensorLike, as_tensor
 from tf_anchors.matching.geometry import centre_form
-from tf_anchors.matching.ties import DISTANCE_TOLERANCE
+from tf_anchors.matching.merit import DISTANCE_TOLERANCE
 
 
 class Nearby(NamedTuple):
@@ -19,7 +19,7 @@ class Nearby(NamedTuple):
     exists: tf.Tensor  # [K] bool. On a map that is too small, the farthest row or column stands in.
 
 
-def nearby_anchors(boxes: tf.Tensor, lattice: Lattice, places: np.ndarray) -> Nearby:
+def nearby_anchors(boxes: tf.Tensor, lattice: Lattice, places: TensorLike) -> Nearby:
     """Finds the same places around each of `[P, 4]` boxes.
 
     Args:
@@ -28,14 +28,14 @@ def nearby_anchors(boxes: tf.Tensor, lattice: Lattice, places: np.ndarray) -> Ne
         places: `[K, 3]` ints. `(s, i, j)` is the anchor of shape `s` in the object's `i`-th nearest
             row and `j`-th nearest column, from 0. The lower of two equally near comes first.
     """
-    shapes, *ranks = places.T
+    shapes, *ranks = tf.unstack(as_tensor(places, tf.int32), 3, axis=1)
     anchor, offsets, exists = tf.gather(lattice.first, shapes), [], True
     for axis, centre in enumerate(centre_form(boxes)[:2]):
         origin, step, cells, pitch = (
             tf.gather(field[axis], shapes)
             for field in (lattice.origin, lattice.step, lattice.cells, lattice.pitch)
         )
-        rank = ranks[axis].astype(np.float32)
+        rank = tf.cast(ranks[axis], tf.float32)
         position = (centre[:, None] - (origin + DISTANCE_TOLERANCE / 2)) / step
         line = _nth_nearest(position, tf.minimum(rank, cells - 1), cells)
         anchor += tf.cast(line, tf.int32) * pitch

@@ -1,6 +1,5 @@
 """A matcher's inputs, checked: a batch of objects, and the anchors to match them with."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,9 +7,19 @@ from typing import TypeVar
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
-from tf_anchors.graph import Size, TensorLike, as_tensor, op, require, run_as_graph, shape_of
-from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
+from tf_anchors.graph import (
+    Size,
+    TensorLike,
+    as_tensor,
+    op,
+    require,
+    run_as_graph,
+    shape_of,
+    under_xla,
+)
+from tf_anchors.matching.assignment import IGNORED, INVALID
 from tf_anchors.matching.geometry import as_boxes, corners
+from tf_anchors.matching.merit import Merit
 
 # No normalised box is this large or this far out, and nearly every box in pixels is.
 _LONGEST_SIDE = 4.0
@@ -30,13 +39,10 @@ class Scene:
     labels: tf.Tensor  # [B, M], 0 for padding
     valid: tf.Tensor  # [B] bool: no bad value. Outside XLA, a bad value is an error.
     anchors: tf.Tensor  # [N, 4] or [B, N, 4]
+    anchor_columns: list[tf.Tensor]  # their `corners`, taken once and not in each step of a loop
+    sizes: tuple[Size, Size, Size]  # B, M and N
     lattice: Lattice | None  # if the anchors are a grid
-
-    @functools.cached_property
-    def sizes(self) -> tuple[Size, Size, Size]:
-        """B, M and N."""
-        batch, objects, _ = shape_of(self.boxes)
-        return batch, objects, shape_of(self.anchors)[-2]
+    usable: tf.Tensor | None = None  # [B, N] bool, unless all anchors are
 
     def boxes_of(self, objects: tf.Tensor) -> tf.Tensor:
         """The `[..., 4]` boxes of objects that are numbered across the batch."""
@@ -46,11 +52,32 @@ class Scene:
         """Their labels."""
         return tf.gather(tf.reshape(self.labels, [-1]), objects)
 
-    def marked(self, assignment: Assignment) -> Assignment:
-        """`[B, N]` results, with those of each image that has a bad value made unusable."""
-        valid = self.valid[:, None]
-        labels = tf.where(valid, assignment.labels, INVALID)
-        return Assignment(assignment.objects, labels, tf.where(valid, assignment.iou, float("nan")))
+    def anchors_at(self, anchors: tf.Tensor) -> tf.Tensor:
+        """The `[..., 4]` boxes of anchors that are numbered across the batch."""
+        return rows_at(self.anchors, anchors)
+
+    def merit(self, objects: tf.Tensor, anchors: tf.Tensor) -> Merit:
+        """Measures pairs of an object and an anchor, both numbered across the batch."""
+        return Merit.of(corners(self.boxes_of(objects)), corners(self.anchors_at(anchors)))
+
+    def first_anchor(self, objects: tf.Tensor) -> tf.Tensor:
+        """The number of the first anchor of each object's image."""
+        _, per_image, count = self.sizes
+        return objects // per_image * count
+
+    def marked(self, table: tf.Tensor) -> tf.Tensor:
+        """A `[B, ...]` result, with `INVALID` or NaN throughout each image that has a bad value."""
+        if not under_xla():  # where the checks have stopped the graph already
+            return table
+        valid = tf.reshape(self.valid, [-1] + [1] * (table.shape.rank - 1))
+        return tf.where(valid, table, INVALID if table.dtype.is_integer else float("nan"))
+
+
+def rows_at(anchors: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+    """Looks up `[N, 4]` or `[B, N, 4]` anchors by their numbers across the batch."""
+    if anchors.shape.rank == 2:
+        return tf.gather(anchors, numbers % shape_of(anchors)[0])
+    return tf.gather(tf.reshape(anchors, [-1, 4]), numbers)
 
 
 def per_batch(
@@ -75,9 +102,11 @@ def checked_scene(
     if lattice is None:
         anchors = check_anchors(anchors)
         valid &= ~anchors_in_pixels(anchors)
-    real &= good
+    real &= valid[:, None]
     boxes, labels = tf.where(real[..., None], boxes, 0.0), tf.where(real, labels, 0)
-    return Scene(boxes, labels, valid, anchors, lattice)
+    batch, per_image, _ = shape_of(boxes)
+    sizes = batch, per_image, shape_of(anchors)[-2]
+    return Scene(boxes, labels, valid, anchors, corners(anchors), sizes, lattice)
 
 
 @op
@@ -94,10 +123,9 @@ def check_objects(
     Returns:
         The boxes and labels as dense float32 and int32 tensors that wait for the checks.
 
-    >>> check_objects([[0, 0, 1, 1]], [4], num_classes=4)
+    >>> check_objects([[0, 0, 1, 1]], [4], num_classes=4)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    ValueError: The box [0. 0. 1. 1.] is labelled [4], and the last class is 3. Give the net more \
-classes, or renumber the labels.
+    ValueError: The box 0 0 1 1 is labelled 4, and the last class is 3. ...
     """
     return run_as_graph(_check_objects, *as_objects(boxes, labels), num_classes=num_classes)
 
@@ -133,7 +161,7 @@ def _inspect(
         "looks like pixels. Divide by the image size; see convert_boxes.": (
             (shorter > 0) & ((longer > _LONGEST_SIDE) | (start > _FARTHEST))
         ),
-        "is labelled 0 or below -1: {}. Classes start at 1, 0 is background, "
+        "is labelled 0 or below -1. Classes start at 1, 0 is background, "
         "and -1 marks a region to ignore.": real & (labels < 1) & tf.not_equal(labels, IGNORED),
     }
     if num_classes is not None:
@@ -142,19 +170,20 @@ def _inspect(
             "Give the net more classes, or renumber the labels."
         ] = real & (labels >= num_classes)
 
-    # The first fault of the first kind is the one to report. XLA can compile no strings, so each
-    # kind has its own assertion.
-    bad = tf.stack(list(faults.values()))
-    count = tf.size(labels)
-    places = tf.reshape(tf.range(tf.size(bad)), tf.shape(bad))
-    first = tf.reduce_min(tf.where(bad, places, tf.int32.max))
-    kind, culprit = first // tf.maximum(count, 1), first % tf.maximum(count, 1)
-    box = tf.gather(tf.pad(tf.reshape(boxes, [-1, 4]), [[0, 1], [0, 0]]), culprit)
-    label = tf.gather(tf.pad(tf.reshape(labels, [-1]), [[0, 1]]), culprit)
-    good = ~tf.reduce_any(bad, axis=0)
-    for number, fault in enumerate(faults):
-        found = (box, label) if "{}" in fault else (box,)
-        good = require(good, tf.not_equal(kind, number), "The box {} " + fault, *found)
+    # Faults count from 1, and each box has the first that applies, or 0.
+    fault = tf.zeros_like(labels)
+    for number, applies in reversed(list(enumerate(faults.values(), 1))):
+        fault = tf.where(applies, number, fault)
+    # One more row stands in for the culprit where there are no boxes.
+    kinds, labels = (tf.pad(tf.reshape(x, [-1]), [[0, 1]]) for x in (fault, labels))
+    boxes = tf.pad(tf.reshape(boxes, [-1, 4]), [[0, 1], [0, 0]])
+    culprit = tf.argmax(kinds)
+    kind, label, box = (tf.gather(x, culprit) for x in (kinds, labels, boxes))
+    good = tf.equal(fault, 0)
+    # XLA compiles no op on strings, so each fault has an assertion of its own.
+    for number, text in enumerate(faults, 1):
+        found = (box, label) if "{}" in text else (box,)
+        good = require(good, tf.not_equal(kind, number), "The box {} " + text, *found)
     return real, good
 
 
@@ -191,8 +220,10 @@ def anchors_in_pixels(anchors: tf.Tensor) -> tf.Tensor:
 
     A few normalised anchors may, such as a pyramid's largest on a small image. So the test is on
     the mean of the coordinates that are not padding. In pixels that is near half the image's side.
+    An anchor that is not finite fails the test too.
     """
-    return tf.reduce_sum(anchors) > _LONGEST_SIDE * tf.reduce_sum(tf.sign(tf.abs(anchors)))
+    count = tf.reduce_sum(tf.sign(tf.abs(anchors)))
+    return ~(tf.reduce_sum(anchors) <= _LONGEST_SIDE * count)
 
 
 def check_anchors(anchors: tf.Tensor) -> tf.Tensor:
@@ -200,7 +231,7 @@ def check_anchors(anchors: tf.Tensor) -> tf.Tensor:
     return require(
         anchors,
         ~anchors_in_pixels(anchors),
-        "The anchors reach {} and look like pixels. "
+        "The anchors reach {}, so they are in pixels or not finite. "
         "Give the grid or its boxes, or divide by the image size; see convert_boxes.",
         tf.reduce_max(anchors),
     )

@@ -5,18 +5,23 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_anchors.anchors.grid import AnchorGrid, Lattice
-from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph, shape_of, under_xla
+from tf_anchors.anchors.grid import AnchorGrid
+from tf_anchors.graph import (
+    TensorLike,
+    as_tensor,
+    op,
+    possible_rows,
+    run_as_graph,
+    shape_of,
+    under_xla,
+)
 from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
-from tf_anchors.matching.scene import as_anchors, as_boxes_of_objects, as_objects
-from tf_anchors.ops.boxes import PRIOR_SCALING, as_boxes, corners, encode_boxes
-from tf_anchors.ops.matching import reaches
+from tf_anchors.matching.geometry import centre_form
+from tf_anchors.matching.iou import IouRule, checked_rule, describe_positives
+from tf_anchors.matching.matches import Force, Matches
+from tf_anchors.matching.scene import Scene, as_anchors, as_boxes_of_objects, as_objects, rows_at
+from tf_anchors.ops.boxes import PRIOR_SCALING
 from tf_anchors.ops.ranking import highest_mask, random_ranks
-from tf_anchors.ops.search import Force, Scene, match
-
-# No normalised box is this large or this far out, and nearly every box in pixels is.
-_LONGEST_SIDE = 4.0
-_FARTHEST = 16.0
 
 
 class Targets(NamedTuple):
@@ -40,23 +45,16 @@ def assign_targets(
     anchor_mask: TensorLike = None,
     scaling: Sequence[float] = PRIOR_SCALING,
 ) -> Targets:
-    """Matches anchors with objects, and encodes the matches.
-
-    IoUs within one part in 100,000 tie. The nearest centre wins a tie, then the lowest index.
+    """`match_iou` and then `encode_targets`, in one step that is faster than the two.
 
     Args:
-        anchors: A grid, which is searched near each object only, or `[N, 4]`.
-        boxes: Normalised `[M, 4]`, padded `[B, M, 4]`, or ragged `[B, (M), 4]`. A box with no
-            area, or wholly outside the image, is padding.
+        anchors: A grid, `[N, 4]` or `[B, N, 4]`.
+        boxes: Normalised `[M, 4]`, padded `[B, M, 4]`, or ragged `[B, (M), 4]`.
         labels: `[M]` or `[B, M]`: a class from 1, or -1 for a region whose anchors are ignored.
-        positive_iou: An anchor goes to its best object from this IoU up.
-        negative_iou: An anchor is background below this, and ignored from here to
-            `positive_iou`. The default is `positive_iou`.
-        force: `"bipartite"` gives each object an anchor of its own, however small it is.
-            `"ties"`, the RPN rule, turns positive all anchors that tie for an object's best;
-            each goes to its own best object. None forces nothing.
-        anchor_mask: `[N]` or `[B, N]` bool, such as `grid.inside`. The other anchors take no
-            part in matching and are ignored.
+        positive_iou: See `match_iou`, as for the next three.
+        negative_iou: Below this an anchor is background. The default is `positive_iou`.
+        force: `"bipartite"`, `"ties"` or None.
+        anchor_mask: `[N]` or `[B, N]` bool, the anchors that take part.
         scaling: See `encode_boxes`.
 
     Returns:
@@ -66,30 +64,18 @@ def assign_targets(
     >>> assign_targets(anchors, [[0.4, 0.7, 0.5, 0.8]], [3]).labels.numpy().tolist()
     [0, 3]
     """
-    negative_iou = positive_iou if negative_iou is None else negative_iou
-    if not 0 < negative_iou <= positive_iou <= 1:
-        raise ValueError(
-            "The thresholds must satisfy 0 < negative_iou <= positive_iou <= 1, "
-            f"not negative_iou={negative_iou} and positive_iou={positive_iou}."
-        )
-    if force not in ("bipartite", "ties", None):
-        raise ValueError(f"force must be 'bipartite', 'ties' or None, not {force!r}.")
     boxes, labels = as_objects(boxes, labels)
-    anchor_boxes = as_anchor_list(anchors)
-    mask = None if anchor_mask is None else as_tensor(anchor_mask, tf.bool)
-    if mask is not None and not mask.shape[-1:].is_compatible_with(anchor_boxes.shape[:1]):
-        raise ValueError(f"anchor_mask is {mask.shape} for {anchor_boxes.shape[0]} anchors.")
-    return run_as_graph(
-        _assign,
-        anchor_boxes,
-        anchors.lattice if isinstance(anchors, AnchorGrid) else None,
-        boxes,
-        labels,
-        mask,
-        tf.constant([negative_iou, positive_iou], tf.float32),
-        force=force,
-        scaling=tuple(scaling),
-    )
+    rule = checked_rule(anchors, boxes, positive_iou, negative_iou, force, anchor_mask)
+    return run_as_graph(_assign, boxes, labels, rule, force=force, scaling=tuple(scaling))
+
+
+def _assign(
+    boxes: tf.Tensor, labels: tf.Tensor, rule: IouRule, *, force: Force, scaling: Sequence[float]
+) -> Targets:
+    def describe(scene: Scene, matches: Matches) -> tuple[tf.Tensor]:
+        return (deltas_to(scene.boxes, matches.object, matches.anchor_box, matches.found, scaling),)
+
+    return Targets(*describe_positives(boxes, labels, rule, force, describe))
 
 
 @op
@@ -114,7 +100,7 @@ def encode_targets(
     [[0.0, 0.0, 0.0, 0.0], [5.0, 0.0, 0.0, 0.0]]
     """
     objects, labels = as_tensor(assignment[0], tf.int32), as_tensor(assignment[1], tf.int32)
-    anchors, boxes = as_anchors(anchors), as_boxes_of_objects(boxes)
+    anchors, boxes = tf.stop_gradient(as_anchors(anchors)), as_boxes_of_objects(boxes)
     if not objects.shape.is_compatible_with([*boxes.shape[:-2], anchors.shape[-2]]):
         raise ValueError(
             f"The assignment is {objects.shape}, for anchors {anchors.shape} and boxes "
@@ -131,86 +117,43 @@ def _encode(
     *,
     scaling: Sequence[float],
 ) -> Targets:
-    batch_dims = boxes.shape.rank - 2
-    boxes = tf.pad(boxes, [[0, 0]] * batch_dims + [[1, 0], [0, 0]])
-    own = tf.gather(boxes, objects + 1, batch_dims=batch_dims)
-    deltas = tf.where(objects[..., None] >= 0, encode_boxes(own, anchors, scaling=scaling), 0.0)
-    return Targets(labels, tf.where(tf.equal(labels, INVALID)[..., None], float("nan"), deltas))
-
-
-def as_anchor_list(anchors: AnchorGrid | TensorLike) -> tf.Tensor:
-    """A grid's boxes, or the value as a float32 `[N, 4]` tensor."""
-    boxes = as_boxes(anchors, "anchors")
-    if boxes.shape.rank != 2:
-        raise ValueError(f"anchors must be an AnchorGrid or [N, 4], not {boxes.shape}.")
-    return boxes
-
-
-def checked_scene(
-    boxes: tf.Tensor,
-    labels: tf.Tensor,
-    anchors: tf.Tensor,
-    lattice: Lattice | None = None,
-    usable: tf.Tensor | None = None,
-) -> Scene:
-    """Checks `[B, M, 4]` boxes and `[B, M]` labels. Under XLA, a bad box becomes padding."""
-    shapes = tf.shape(boxes)[:2], tf.shape(labels)
-    same = tf.reduce_all(tf.equal(*shapes))
-    labels = require(labels, same, "boxes is {} x 4 but labels is {}. Label each box.", *shapes)
-    ymin, xmin, ymax, xmax = corners(boxes)
-    shorter, longer = (f(ymax - ymin, xmax - xmin) for f in (tf.minimum, tf.maximum))
-    start, end = tf.maximum(ymin, xmin), tf.minimum(ymax, xmax)
-    real = (shorter > 0) & (start < 1) & (end > 0)
-    faults = {
-        "is not finite. Fix it or remove it.": ~tf.math.is_finite(ymin + xmin + ymax + xmax),
-        "is inverted. Give (ymin, xmin, ymax, xmax); see convert_boxes.": shorter < 0,
-        "looks like pixels. Divide by the image size; see convert_boxes.": (
-            (shorter > 0) & ((longer > _LONGEST_SIDE) | (start > _FARTHEST))
-        ),
-        "is labelled 0 or below -1. Classes start at 1, 0 is background, "
-        "and -1 marks a region to ignore.": real & (labels < 1) & tf.not_equal(labels, IGNORED),
-    }
-    bad = tf.stack(list(faults.values()))  # [faults, B, M]
+    shape, per_image = shape_of(objects), shape_of(boxes)[-2]
+    boxes = tf.pad(tf.reshape(boxes, [-1, 4]), [[0, 1], [0, 0]])  # XLA cannot gather from nothing
     if under_xla():
-        real &= ~tf.reduce_any(bad, axis=0)
-    else:
-        first = tf.where(bad)[:1]
-        found = tf.gather_nd(boxes, first[:, 1:]), tf.gather(list(faults), first[:, 0])
-        real = require(real, tf.size(first) < 1, "The box {} {}", *found)
-    boxes = tf.where(real[..., None], boxes, 0.0)
-    return Scene(boxes, real, real & (labels > 0), anchors, lattice, usable)
+        first = 0 if len(shape) == 1 else tf.range(shape[0])[:, None] * per_image
+        deltas = deltas_to(boxes, first + tf.maximum(objects, 0), anchors, objects >= 0, scaling)
+        invalid = tf.equal(labels, INVALID)[..., None]
+        return Targets(labels, tf.where(invalid, float("nan"), deltas))
+    flat = tf.reshape(objects, [-1])
+    rows = possible_rows(flat >= 0)
+    own = rows // shape[-1] * per_image + tf.gather(flat, rows)
+    deltas = deltas_to(boxes, own, rows_at(anchors, rows), tf.constant(True), scaling)
+    deltas = tf.scatter_nd(rows[:, None], deltas, [tf.size(flat), 4])
+    return Targets(labels, tf.reshape(deltas, [*shape, 4]))
 
 
-def _assign(
-    anchors: tf.Tensor,
-    lattice: Lattice | None,
+def deltas_to(
     boxes: tf.Tensor,
-    labels: tf.Tensor,
-    mask: tf.Tensor | None,
-    thresholds: tf.Tensor,
-    *,
-    force: Force,
+    objects: tf.Tensor,
+    anchors: tf.Tensor,
+    found: tf.Tensor,
     scaling: Sequence[float],
-) -> Targets:
-    count = shape_of(anchors)[0]
-    shape = [*shape_of(boxes)[:-2], count]
-    if boxes.shape.rank == 2:
-        boxes, labels = boxes[None], labels[None]
-    if under_xla():  # which cannot gather from an empty tensor
-        boxes, labels = tf.pad(boxes, [[0, 0], [0, 1], [0, 0]]), tf.pad(labels, [[0, 0], [0, 1]])
-    usable = None if mask is None else tf.reshape(tf.broadcast_to(mask, shape), [-1])
-    scene = checked_scene(boxes, labels, anchors, lattice, usable)
-    negative_iou, positive_iou = tf.unstack(thresholds, 2)
+) -> tf.Tensor:
+    """The `[..., 4]` deltas from anchors to their objects, and zeros where none was `found`.
 
-    found = match(scene, negative_iou, force)
-    label = tf.gather(tf.reshape(labels, [-1]), found.object)
-    label = tf.where(reaches(found.iou, positive_iou), label, tf.where(found.iou > 0, IGNORED, 0))
-    own = tf.gather(tf.reshape(scene.boxes, [-1, 4]), found.object)
-    delta = encode_boxes(own, tf.gather(anchors, found.anchor % count), scaling=scaling)
-    deltas = found.spread(tf.where(label[:, None] > 0, delta, 0.0), scene.total)
-    classes = found.spread(label, scene.total)
-    classes = classes if usable is None else tf.where(usable, classes, IGNORED)
-    return Targets(tf.reshape(classes, shape), tf.reshape(deltas, [*shape, 4]))
+    `objects` numbers the rows of `boxes` across the batch. Logarithms are taken of the few boxes
+    before they are gathered, which leaves one subtraction and one product for each anchor.
+    """
+    own = tf.gather(_log_form(tf.reshape(boxes, [-1, 4])), objects)
+    _, _, height, width = centre_form(anchors)
+    ones = tf.ones_like(width)
+    weights = 1 / (tf.stack([width, height, ones, ones], -1) * scaling)
+    return tf.where(found[..., None], (own - _log_form(anchors)) * weights, 0.0)
+
+
+def _log_form(boxes: tf.Tensor) -> tf.Tensor:
+    y, x, height, width = centre_form(boxes)
+    return tf.stack([x, y, tf.math.log(width), tf.math.log(height)], -1)
 
 
 @op
@@ -244,8 +187,9 @@ def sample_targets(
 
 def _sample(labels: tf.Tensor, deltas: tf.Tensor, seed: tf.Tensor, quotas: tf.Tensor) -> Targets:
     rows = tf.reshape(labels, [-1, shape_of(labels)[-1]])
-    luck = random_ranks(tf.shape(rows), seed)
-    positives = highest_mask(luck, rows > 0, tf.fill(tf.shape(rows)[:1], quotas[1]))
+    draws = random_ranks(tf.shape(rows), seed)
+    positives = highest_mask(draws, rows > 0, tf.fill(tf.shape(rows)[:1], quotas[1]))
     left = quotas[0] - tf.reduce_sum(tf.cast(positives, tf.int32), axis=1)
-    kept = tf.reshape(positives | highest_mask(luck, tf.equal(rows, 0), left), shape_of(labels))
+    kept = positives | highest_mask(draws, tf.equal(rows, 0), left) | tf.equal(rows, INVALID)
+    kept = tf.reshape(kept, shape_of(labels))
     return Targets(tf.where(kept, labels, IGNORED), tf.where(kept[..., None], deltas, 0.0))

@@ -6,13 +6,17 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_anchors.anchors.ssd import LayerAnchors
-from tf_anchors.graph import Size, TensorLike, as_tensor, op, run_as_graph, shape_of
+from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph, shape_of
+from tf_anchors.matching.geometry import TINY
+from tf_anchors.matching.iou import describe_matches
+from tf_anchors.matching.matches import Matches, Tables
+from tf_anchors.matching.scene import Scene, as_objects, checked_scene
 from tf_anchors.models.ssd.params import SSDParams
-from tf_anchors.ops.boxes import as_boxes, decode_boxes, encode_boxes, from_centres
+from tf_anchors.ops.boxes import as_boxes, decode_boxes, from_centres
+from tf_anchors.ops.heads import join_anchor_levels, join_levels
 from tf_anchors.ops.losses import Losses, multibox_loss
 from tf_anchors.ops.per_class import suppress_per_class
-from tf_anchors.ops.search import match
-from tf_anchors.ops.targets import Targets, as_objects, checked_scene
+from tf_anchors.ops.targets import Targets, deltas_to
 
 PerLevel: TypeAlias = Sequence[TensorLike]
 PerClass: TypeAlias = dict[int, tf.Tensor]
@@ -147,15 +151,6 @@ class PerLevelMethods:
             )
 
 
-def join_levels(layers: PerLevel) -> tf.Tensor:
-    """Per-level `[B, H, W, A, D]` as one float32 `[B, N, D]`."""
-    flat = []
-    for layer in map(as_tensor, layers):
-        batch, height, width, per_cell, depth = shape_of(layer)
-        flat.append(tf.reshape(layer, [batch, height * width * per_cell, depth]))
-    return tf.concat(flat, axis=1)
-
-
 def _as_layers(anchors: Sequence[LayerAnchors]) -> tuple[LayerAnchors, ...]:
     """As constants where they can be. A graph would take eager tensors as inputs, and fold none."""
 
@@ -166,33 +161,26 @@ def _as_layers(anchors: Sequence[LayerAnchors]) -> tuple[LayerAnchors, ...]:
     return tuple(tuple(map(fixed, layer)) for layer in anchors)
 
 
-def _flat_anchors(layers: Sequence[LayerAnchors]) -> tuple[tf.Tensor, list[list[Size]]]:
-    """`[N, 4]` boxes, and each level's `[H, W, A]`."""
-    boxes = [from_centres(*layer) for layer in layers]
-    flat = tf.concat([tf.reshape(level, [-1, 4]) for level in boxes], axis=0)
-    return flat, [shape_of(level)[:3] for level in boxes]
-
-
 def _encode(
     labels: tf.Tensor, boxes: tf.Tensor, layers: Sequence[LayerAnchors], *, scaling: Sequence[float]
 ) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
-    anchors, shapes = _flat_anchors(layers)
-    scene = checked_scene(boxes[None], labels[None], anchors)
-    found = match(scene, tf.constant(1e-30), "bipartite")
-    score = found.spread(found.iou, scene.total)
-    # Objects count from 1 here, and an anchor that overlaps nothing takes a background entry 0.
-    owner = found.spread(tf.where(found.iou > 0, found.object + 1, 0), scene.total)
-    classes = tf.gather(tf.pad(tf.cast(labels, tf.int64), [[1, 0]]), owner)
-    # An anchor with no object is its own target, which encodes as zeros.
-    rows = tf.where(owner > 0, owner - 1 + scene.total, tf.range(scene.total))
-    wanted = tf.gather(tf.concat([anchors, scene.boxes[0]], 0), rows)
-    deltas = encode_boxes(wanted, anchors, scaling=scaling)
+    anchors = join_anchor_levels(layers)
+    shapes = [[*shape_of(y)[:2], shape_of(h)[0]] for y, _, h, _ in layers]
+
+    def describe(scene: Scene, matches: Matches) -> Tables:
+        label = tf.where(matches.found, scene.labels_of(matches.object), 0)
+        deltas = deltas_to(scene.boxes, matches.object, matches.anchor_box, matches.found, scaling)
+        return label, deltas, tf.where(matches.forced, 1.0, matches.iou)
+
+    scene = checked_scene(boxes[None], labels[None], anchors, None)
+    tables = describe_matches(scene, tf.constant(TINY), "bipartite", describe)
+    classes, deltas, score = (tf.squeeze(table, 0) for table in tables)
 
     def split(values: tf.Tensor, *depth: int) -> list[tf.Tensor]:
         parts = tf.split(values, [h * w * a for h, w, a in shapes], num=len(shapes))
         return [tf.reshape(x, [*shape, *depth]) for x, shape in zip(parts, shapes, strict=True)]
 
-    return split(classes), split(deltas, 4), split(score)
+    return split(tf.cast(classes, tf.int64)), split(deltas, 4), split(score)
 
 
 def _decode(

@@ -27,9 +27,13 @@ class Merit(NamedTuple):
         """Measures two sets of `corners` that broadcast."""
         return cls(iou(a, b), centre_distance(a, b))
 
-    def take(self, rows: tf.Tensor, batch_dims: int = 0) -> "Merit":
+    def take(self, rows: tf.Tensor) -> "Merit":
         """`tf.gather` of both fields."""
-        return Merit(*(tf.gather(field, rows, batch_dims=batch_dims) for field in self))
+        return Merit(tf.gather(self.iou, rows), tf.gather(self.distance, rows))
+
+    def only(self, mask: tf.Tensor) -> "Merit":
+        """The same, with an IoU of 0 for the pairs outside `mask`."""
+        return Merit(tf.where(mask, self.iou, 0.0), self.distance)
 
 
 def reaches(iou: tf.Tensor, level: TensorLike) -> tf.Tensor:
@@ -46,11 +50,11 @@ def beats(a: Merit, b: Merit, lower_index: tf.Tensor) -> tf.Tensor:
 
 
 def best_in_rows(merit: Merit, index: tf.Tensor) -> tf.Tensor:
-    """The `index` of the best pair in each row of an `[R, K]` table."""
-    tied = reaches(merit.iou, tf.reduce_max(merit.iou, axis=1, keepdims=True))
+    """The `index` of the best pair along the last axis."""
+    tied = reaches(merit.iou, tf.reduce_max(merit.iou, axis=-1, keepdims=True))
     distance = tf.where(tied, merit.distance, float("inf"))
-    nearest = distance <= tf.reduce_min(distance, axis=1, keepdims=True) + DISTANCE_TOLERANCE
-    return tf.reduce_min(tf.where(nearest, index, tf.int32.max), axis=1)
+    nearest = distance <= tf.reduce_min(distance, axis=-1, keepdims=True) + DISTANCE_TOLERANCE
+    return tf.reduce_min(tf.where(nearest, index, tf.int32.max), axis=-1)
 
 
 def best_in_groups(merit: Merit, index: tf.Tensor, group: tf.Tensor, groups: Size) -> tf.Tensor:

@@ -1,0 +1,109 @@
+"""IoU matching with fixed shapes on any anchors: a sweep over the objects, a few at a time.
+
+Each anchor keeps one int32, the best key so far. A key is the bits of an IoU, which sort as the
+IoU does, with the object's number written over the lowest. So one maximum finds both, but too
+coarsely for a close call. A key that comes close to the best therefore sets a flag, and the few
+anchors that end up flagged are settled exactly afterwards.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_anchors.graph import repeat_while
+from tf_anchors.matching.bipartite import bipartite
+from tf_anchors.matching.geometry import TINY, corners, iou
+from tf_anchors.matching.matches import Describe, Force, Matches, Tables
+from tf_anchors.matching.merit import Merit, best_in_rows, reaches
+from tf_anchors.matching.scene import Scene
+
+_UNROLLED = 4  # objects per step, which XLA fuses into one pass over the keys
+_TIE_STEPS = 256  # more than the tolerance for ties, in steps of a float32
+_SETTLED_TOGETHER = 16  # close calls per image and step
+
+
+def match_by_sweep(scene: Scene, floor: tf.Tensor, force: Force, describe: Describe) -> Tables:
+    """Describes each anchor's forced object, or else its best from `floor` up."""
+    owner = _best_objects(scene, scene.boxes, floor)
+    forced = tf.zeros_like(owner, tf.bool)
+    if force == "bipartite":
+        holder = tf.reshape(
+            bipartite(scene, scene.labels > 0, scene.usable).objects, tf.shape(owner)
+        )
+        forced = holder >= 0
+        owner = tf.where(forced, holder, owner)
+    elif force == "ties":
+        boxes = tf.where(scene.labels[..., None] > 0, scene.boxes, 0.0)
+        forced = _tied_for_best(scene, boxes)
+        owner = tf.where(forced, _best_objects(scene, boxes, tf.where(forced, TINY, 2.0)), owner)
+    own = [tf.gather(tf.reshape(column, [-1]), owner) for column in corners(scene.boxes)]
+    overlap = iou(own, scene.anchor_columns)
+    found = forced | reaches(overlap, floor)
+    if scene.usable is not None:
+        found &= scene.usable
+    tables = describe(scene, Matches(owner, scene.anchors, overlap, found, forced))
+    return tuple(map(scene.marked, tables))
+
+
+def _sweep(boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor) -> tf.Tensor:
+    """Folds `visit(state, number, corners [B, 1])` over the objects, up to the last real one."""
+    real = tf.reduce_any(boxes[..., 2] > boxes[..., 0], axis=0)
+    end = tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
+    table = tf.pad(tf.transpose(boxes, [1, 2, 0]), [[0, _UNROLLED], [0, 0], [0, 0]])  # [M, 4, B]
+
+    def step(first: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        block = tf.slice(table, [first, 0, 0], [_UNROLLED, 4, tf.shape(table)[2]])
+        for k, box in enumerate(tf.unstack(block[..., None], _UNROLLED)):
+            state = visit(state, first + k, tf.unstack(box, 4))
+        return first + _UNROLLED, state
+
+    return repeat_while(lambda first, _: first < end, step, (tf.constant(0), start))[1]
+
+
+def _best_objects(scene: Scene, boxes: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
+    """Each anchor's best of these boxes, `[B, N]`. It is exact where the IoU reaches `floor`."""
+    batch, per_image, count = scene.sizes
+    powers = tf.constant([2**k for k in range(30)])
+    flag = tf.reduce_min(tf.where(powers >= per_image, powers, powers[-1]))  # the bit above numbers
+    close = 4 * flag + _TIE_STEPS  # each of two keys can be off by twice the flag
+
+    def visit(best: tf.Tensor, number: tf.Tensor, box: list[tf.Tensor]) -> tf.Tensor:
+        key = tf.bitcast(iou(box, scene.anchor_columns), tf.int32) & (-2 * flag) | number
+        return tf.maximum(key, best) | tf.where(tf.abs(key - best) < close, flag, 0)
+
+    best = _sweep(boxes, visit, tf.zeros([batch, count], tf.int32))
+    unsettled = tf.not_equal(best & flag, 0) & (best >= tf.bitcast(floor, tf.int32) - close)
+    owner = tf.where(unsettled, -1, tf.minimum(best & (flag - 1), per_image - 1))
+    return _settle(scene, boxes, owner) + tf.range(batch)[:, None] * per_image
+
+
+def _settle(scene: Scene, boxes: tf.Tensor, owner: tf.Tensor) -> tf.Tensor:
+    """Replaces each -1 of `[B, N]` by the anchor's best of the boxes, by the full rule for ties."""
+    batch, per_image, count = scene.sizes
+    image = tf.broadcast_to(tf.range(batch)[:, None], [batch, _SETTLED_TOGETHER])
+
+    def step(owner: tf.Tensor) -> tuple[tf.Tensor]:
+        # Deal the anchors into lanes, and take each lane's last that waits, or else anchor 0.
+        waiting = tf.where(owner < 0, tf.range(count), 0)
+        waiting = tf.pad(waiting, [[0, 0], [0, -count % _SETTLED_TOGETHER]])
+        chosen = tf.reduce_max(tf.reshape(waiting, [batch, -1, _SETTLED_TOGETHER]), axis=1)
+        own = scene.anchors_at(image * count + chosen)
+        merit = Merit.of(corners(own[:, :, None]), corners(boxes[:, None]))  # [B, lanes, M]
+        best = best_in_rows(merit, tf.range(per_image))
+        return (tf.tensor_scatter_nd_update(owner, tf.stack([image, chosen], -1), best),)
+
+    return repeat_while(lambda owner: tf.reduce_min(owner) < 0, step, (owner,))[0]
+
+
+def _tied_for_best(scene: Scene, boxes: tf.Tensor) -> tf.Tensor:
+    """`[B, N]` bool: the usable anchors that tie for the best of one of these boxes."""
+    batch, _, count = scene.sizes
+
+    def visit(tied: tf.Tensor, _number: tf.Tensor, box: list[tf.Tensor]) -> tf.Tensor:
+        overlap = iou(box, scene.anchor_columns)
+        if scene.usable is not None:
+            overlap = tf.where(scene.usable, overlap, 0.0)
+        highest = tf.reduce_max(overlap, axis=1, keepdims=True)
+        return tied | reaches(overlap, tf.maximum(highest, TINY))
+
+    return _sweep(boxes, visit, tf.zeros([batch, count], tf.bool))
