@@ -19,11 +19,12 @@ _COLUMNS = {
     "recall": "IoU >= 0.5",
     "positives_per_object": "positives per object",
 }
+_MATCHER_NAMES = {"iou": "IoU", "atss": "ATSS"}
 
 
 def run_analyze(args: Namespace) -> None:
     grid = grid_from(args)
-    report = analyze(read_dataset(args.data, args.split), grid).as_dict()
+    report = analyze(read_dataset(args.data, args.split), grid, matcher=args.matcher).as_dict()
     (print_json if args.json else print_analysis)(report)
 
 
@@ -35,7 +36,8 @@ def print_analysis(report: dict[str, Any]) -> None:
 
     print(
         f"{report['objects']:,} objects in {report['images']:,} images, against "
-        f"{report['anchors']:,} anchors at {_by(report['img_shape'])} px"
+        f"{report['anchors']:,} anchors at {_by(report['img_shape'])} px, "
+        f"matched by {_MATCHER_NAMES[report['matcher']]}"
     )
     classes = [*report["classes"].items(), ("(all)", report)]
     for title, rows in (("class", classes), ("object size", report["sizes"].items())):
