@@ -77,6 +77,55 @@ def write_yolo(data, root, split="train"):
     return root
 
 
+def write_csv(data, root):
+    rows = ["filename,width,height,class,xmin,ymin,xmax,ymax\n"]
+    for x in data.records:
+        put(root / "images" / f"{x.name}.png", encoded(x.load()))
+        image = f"{x.name}.png,{x.size[1]},{x.size[0]}"
+        rows += [f"{image},{name},{str(box)[1:-1]}\n" for name, box in _objects(data, x)]
+        rows += [] if len(x.labels) else [f"{image},,,,,\n"]
+    put(root / "train_labels.csv", "".join(rows))
+    return root
+
+
+def write_labelme(data, root):
+    for x in data.records:
+        name = put(root / f"{x.name}.png", encoded(x.load())).name
+        shapes = [
+            {"label": label, "shape_type": "rectangle", "points": [box[:2], box[2:]]}
+            for label, box in _objects(data, x)
+        ]
+        content = {
+            "shapes": shapes,
+            "imagePath": name,
+            "imageHeight": x.size[0],
+            "imageWidth": x.size[1],
+        }
+        put(root / f"{x.name}.json", json.dumps(content, indent=1, ensure_ascii=False))
+    return root
+
+
+def write_kitti(data, root):
+    for x in data.records:
+        put(root / "image_2" / f"{x.name}.png", encoded(x.load()))
+        rows = (
+            f"{name} 0 0 0 {' '.join(map(str, box))}{' 0' * 7}\n" for name, box in _objects(data, x)
+        )
+        put(root / "label_2" / f"{x.name}.txt", "".join(rows))
+    return root
+
+
+def write_cvat(data, root):
+    box = '<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>\n'.format
+    text = ""
+    for x in data.records:
+        name = put(root / "images" / f"{x.name}.png", encoded(x.load())).name
+        boxes = "".join(box(label, *corners) for label, corners in _objects(data, x))
+        text += f'<image name="{name}" height="{x.size[0]}" width="{x.size[1]}">{boxes}</image>\n'
+    put(root / "annotations.xml", f"<annotations>\n{text}</annotations>\n")
+    return root
+
+
 def write_records(data, root, split="train", label="bbox/label", text="bbox/label_text"):
     root.mkdir(parents=True, exist_ok=True)
     with tf.io.TFRecordWriter(str(root / f"voc_{split}_000.tfrecord")) as writer:
@@ -100,4 +149,5 @@ def write_api_records(data, root):
     return write_records(data, root, label="class/label", text=None)
 
 
-WRITERS = [write_voc, write_coco, write_yolo, write_records, write_api_records]
+WRITERS = [write_voc, write_coco, write_yolo, write_csv, write_labelme, write_kitti, write_cvat]
+WRITERS += [write_api_records, write_records]

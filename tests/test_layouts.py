@@ -405,7 +405,7 @@ NAMES = {
     ),
     "a stray list beside VOC": (FLAT, {"data.yaml": "names: [a]", "classes.txt": "b"}, ["cat"]),
     "Darknet's": (SPLIT, {"a.names": "a", "b.names": "b", "x.data": "names = data/b.names"}, ["b"]),
-    "none": ("a.png", {"a.txt": f"1{ROW}2{ROW[1:]}"}, ["2", "10"]),
+    "none": ("a.png", {"a.txt": f"1{ROW}2{ROW[1:]}"}, ["0", "2", "10"]),
     "background": ("a.png", {"a.txt": TWO, "classes.txt": "__background__\ncat"}, ["cat"]),
     "spellings": (
         "",

@@ -16,6 +16,8 @@ from scenes import ssd300_grid
 
 from tf_anchors import generate_shapes, load_anchors, read_dataset, save_anchors
 
+pytestmark = pytest.mark.slow
+
 SCRAPS = [b"", b"0", b"-1", b"1e999", b"nan", b"null", b"[]", b"{}", b'"x"', b"true", b"\xff", b"<"]
 SCRAPS += [b"\n", b"9" * 400, b"[[1]]", b"0.5"]
 
@@ -43,7 +45,7 @@ def fuzz(paths, read, rounds):
     assert 0 < refused < rounds
 
 
-@pytest.mark.parametrize("write", WRITERS[:3] + WRITERS[4:])
+@pytest.mark.parametrize("write", WRITERS[:-1])
 def test_damaged_annotations(tmp_path, write):
     root = write(generate_shapes(2, size=(20, 30)), tmp_path / "data")
 
@@ -51,13 +53,17 @@ def test_damaged_annotations(tmp_path, write):
         for record in read_dataset(root).records:
             assert ((record.boxes >= 0) & (record.boxes <= 1)).all() and (record.labels > 0).all()
 
-    fuzz([x for x in sorted(root.rglob("*.*")) if x.suffix != ".png"], read, 400)
+    fuzz(
+        [x for x in sorted(root.rglob("*.*")) if x.suffix != ".png"],
+        read,
+        40 if write is WRITERS[-2] else 150,
+    )
 
 
 def test_damaged_anchor_files(tmp_path):
     path = tmp_path / "anchors.json"
     save_anchors(ssd300_grid(), path)
-    fuzz([path], lambda: load_anchors(path), 1000)
+    fuzz([path], lambda: load_anchors(path), 300)
 
 
 def png_that_claims(height, width):

@@ -39,7 +39,7 @@ def rewrite(root, pattern, change):
 @pytest.mark.parametrize("write", WRITERS)
 def test_every_format_gives_the_same_records_however_it_was_saved(tmp_path, write):
     assert_same(read_dataset(write(DATA, tmp_path)))
-    for pattern in ("*.xml", "*.json", "*txt"):
+    for pattern in ("*.xml", "*.json", "*txt", "*.csv"):
         rewrite(tmp_path, pattern, lambda text: "\ufeff" + text.replace("\n", " \r\n") + "\r\n")
     for path in list(tmp_path.rglob("*.png")):
         path.rename(path.with_suffix(".JPG"))
@@ -193,6 +193,7 @@ def test_broken_missing_and_misshapen_images_are_all_named(tmp_path):
         read_dataset(tmp_path).check_images()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "split", "images", "boxes", "classes"),
     [

@@ -47,7 +47,7 @@ def read_config(path: Path, within: Path | None = None) -> Config:
     try:
         base, splits = (settings.get("path") or "").strip(), {}
         for split in SPLITS:
-            value = next((x for key, x in settings.items() if words(key) == (split,)), [])
+            value: Any = next((x for key, x in settings.items() if words(key) == (split,)), [])
             paths = [x.strip() for x in (value if isinstance(value, list) else [value])]
             if paths := [x for x in paths if x.lower() not in ("", "null", "none", "~")]:
                 splits[split] = [Declared(x, _locate(path, base, x, within)) for x in paths]

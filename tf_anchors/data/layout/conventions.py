@@ -22,7 +22,8 @@ class Reading(NamedTuple):
 
 def sibling_splits(names: Iterable[str], where: Path) -> dict[str, str]:
     """The split of each name that has one, among the names in one folder."""
-    plain, families = {}, defaultdict(dict)
+    plain = {}
+    families: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for name in names:
         rest = [word for word in own_words(name) if not word.isdecimal()]
         if split := plain_split(name):

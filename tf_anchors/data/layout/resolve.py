@@ -54,7 +54,7 @@ def resolve(path: PathLike, format: str | None) -> Layout:
         suspects = [] if files else tree.named(".xml", ".json", ".json.gz", ".csv") + labels
         for file in suspects[:1]:
             try:
-                broken = source(suffix_format(file) or "", [file])
+                broken = source(suffix_format(file), [file])
                 broken.read(broken.items)
             except ValueError as error:
                 message += f" {error}"

@@ -37,7 +37,7 @@ def annotation_files(tree: Tree, image_keys: Collection[str]) -> dict[str, list[
         kind = _sniff(tree.given, strict=False)
         kind = kind if kind in FORMATS else suffix_format(tree.given)
         return {kind: [tree.given]} if kind else {}
-    found = defaultdict(list)
+    found: dict[str, list[Path]] = defaultdict(list)
     for folder, names in tree.files.items():
         # Ultralytics writes its predictions, as labels, under runs/.
         predicted = folder.name == "labels" and "runs" in tree.parts(folder)[:-2]
@@ -56,9 +56,9 @@ def annotation_files(tree: Tree, image_keys: Collection[str]) -> dict[str, list[
     return {kind: _each_once(tree, found[kind]) for kind in FORMATS if found.get(kind)}
 
 
-def suffix_format(path: Path) -> str | None:
-    """The format that files of this suffix usually have."""
-    return "tfrecord" if _TFRECORD.search(path.name) else _BY_SUFFIX.get(_suffix(path.name))
+def suffix_format(path: Path) -> str:
+    """The format that files of this suffix usually have, if any."""
+    return "tfrecord" if _TFRECORD.search(path.name) else _BY_SUFFIX.get(_suffix(path.name), "")
 
 
 def _suffix(name: str) -> str:
@@ -101,7 +101,7 @@ def _sniff(path: Path, strict: bool) -> str:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
     except (OSError, EOFError, zlib.error):
-        return suffix_format(path) or ""  # whose reader will say what is wrong
+        return suffix_format(path)  # whose reader will say what is wrong
     # Any encoding will do here, so that its reader can name the file and say which to use.
     text = head.replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").lstrip()
     if not text:

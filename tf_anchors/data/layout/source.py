@@ -105,6 +105,8 @@ class PerImageSource:
                 contents = _READERS[self.format](item.file)
             images.append(self._with_image(item.file, contents.entries[0]))
         declared = [config.names] if config else []
+        if self.format == "yolo" and not any((*declared, *lists.values())):
+            declared = [{0: "0"}]  # which says that the numbers count from 0, should none occur
         return images, [name for names in (*declared, *lists.values()) for name in names.values()]
 
     def _with_image(self, file: Path, entry: Entry) -> RawImage:

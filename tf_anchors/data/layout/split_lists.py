@@ -74,7 +74,8 @@ class ListReader:
     @cached_property
     def _under(self) -> dict[Path, list[Item]]:
         """The items under each folder."""
-        by_folder, under = defaultdict(list), defaultdict(list)
+        by_folder = defaultdict(list)
+        under: dict[Path, list[Item]] = defaultdict(list)
         for item in self._items:
             by_folder[item.folders[0]].append(item)
         for folder, items in by_folder.items():

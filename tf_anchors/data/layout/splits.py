@@ -145,7 +145,7 @@ class Splits:
 
     def _declared(self, config: Config) -> dict[str, Split]:
         real = cache(lambda folder: Path(os.path.realpath(folder)))
-        under = defaultdict(list)
+        under: dict[object, list[Item]] = defaultdict(list)  # by real folder, and by place
         groups = defaultdict(list)
         for item in (*self.items, *self._source.strangers):
             groups[item.folders].append(item)
