@@ -16,12 +16,22 @@ from .anchors import (
     ssd_size_bounds_to_values,
 )
 from .boxes import convert_boxes, decode_boxes, encode_boxes, pairwise_iou
-from .detection import Detections, detect
-from .losses import Losses, multibox_loss, multibox_loss_gradients
-from .targets import Targets, assign_targets, sample_targets
+from .detection import Detections, detect, propose
+from .losses import Losses, focal_loss, giou_loss, multibox_loss, multibox_loss_gradients
+from .quality import quality_loss
+from .targets import (
+    Assignment,
+    Targets,
+    assign_targets,
+    encode_targets,
+    match_atss,
+    match_iou,
+    sample_targets,
+)
 
 __all__ = [
     "AnchorGrid",
+    "Assignment",
     "Detections",
     "Losses",
     "Targets",
@@ -30,12 +40,19 @@ __all__ = [
     "decode_boxes",
     "detect",
     "encode_boxes",
+    "encode_targets",
     "faster_rcnn_level",
+    "focal_loss",
     "fpn_levels",
     "generate_anchors",
+    "giou_loss",
+    "match_atss",
+    "match_iou",
     "multibox_loss",
     "multibox_loss_gradients",
     "pairwise_iou",
+    "propose",
+    "quality_loss",
     "sample_targets",
     "ssd_anchor_one_layer",
     "ssd_anchors_all_layers",
