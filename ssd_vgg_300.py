@@ -8,6 +8,7 @@ TensorShape([2, 200, 4])
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -23,17 +24,22 @@ from tf_anchors.anchors.ssd import (
     ssd_anchors_all_layers,
     ssd_feat_shapes_from_net,
 )
-from tf_anchors.files import PathLike, check_version
-from tf_anchors.graph import TensorLike, as_tensor, op, shape_of
-from tf_anchors.models.preprocessing import PREPROCESSING, Preprocessing
-from tf_anchors.models.ssd import vgg
+from tf_anchors.files import PathLike
+from tf_anchors.graph import Size, TensorLike, as_tensor, op
+from tf_anchors.matching.iou import match_iou
+from tf_anchors.models import configs
+from tf_anchors.models.detector import Detector
+from tf_anchors.models.outputs import Layers, by_anchor
+from tf_anchors.models.preprocessing import as_images, preprocessing_named
+from tf_anchors.models.recipe import VGG_RECIPE
 from tf_anchors.models.ssd.geometry import Geometry
+from tf_anchors.models.ssd.multibox import MultiboxHead
 from tf_anchors.models.ssd.params import SSDParams, from_config, to_config
-from tf_anchors.models.ssd.per_level import PerLevelMethods, join_levels
+from tf_anchors.models.ssd.per_level import PerLevelMethods
+from tf_anchors.models.ssd.vgg import VGG
 from tf_anchors.models.ssd.weights import restore
-from tf_anchors.ops.detection import Detections, detect
-from tf_anchors.ops.losses import multibox_loss
-from tf_anchors.ops.targets import assign_targets
+from tf_anchors.ops.detection import Activation
+from tf_anchors.ops.losses import Losses, multibox_loss
 
 __all__ = [
     "SSD300",
@@ -46,9 +52,6 @@ __all__ = [
     "ssd_feat_shapes_from_net",
     "ssd_size_bounds_to_values",
 ]
-
-FORMAT_VERSION = 1
-"""Of the configuration and the order of weights in a `.keras` file."""
 
 
 def _chain(*sides: float) -> list[tuple[float, float]]:
@@ -90,77 +93,80 @@ SSD512 = SSD300._replace(
 """SSD-TensorFlow's SSD512."""
 
 
-@keras.saving.register_keras_serializable("tf_anchors")
-class SSDNet(PerLevelMethods, keras.Model):
-    """The SSD net. Calling it maps `[B, H, W, 3]` RGB in 0..255 to logits and deltas.
+class _PenaltiesAndLosses(list[tf.Tensor]):
+    """`losses` is a list to Keras and a method to SSD-TensorFlow, so this is both."""
 
-    `fit` takes batches of `(images, (boxes, labels))`, as for `assign_targets`, and needs no loss.
+    def __init__(self, penalties: Sequence[tf.Tensor], method: Callable[..., Losses]) -> None:
+        super().__init__(penalties)
+        self._method = method
+
+    @op
+    def __call__(self, *args: Any, **kwargs: Any) -> Losses:
+        return self._method(*args, **kwargs)
+
+
+@keras.saving.register_keras_serializable("tf_anchors")
+class SSDNet(PerLevelMethods, Detector):
+    """The `Detector` of the SSD paper, with SSD-TensorFlow's methods besides.
 
     Args:
         params: A preset, or one changed with `_replace`. The default is `SSD300`.
-        **kwargs: For `keras.Model`, such as `dtype="mixed_bfloat16"`.
-
-    Attributes:
-        parts: The layers, by their names in SSD-TensorFlow checkpoints.
+        **kwargs: A `matcher` or a `loss` to replace SSD's, or arguments of `keras.Model`, such as
+            `dtype="mixed_bfloat16"`.
     """
 
     default_params = SSD300
+    iou_threshold = 0.45
+    recipe = VGG_RECIPE
 
     def __init__(self, params: SSDParams | None = None, **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)
         params = self.default_params if params is None else params
-        # Assigning these as attributes would let Keras wrap their lists in its own types.
-        self.__dict__.update(_geometry=Geometry(params), _params=params)
-        self.parts = self._make_parts()
-        any_size = [tf.TensorSpec([None, None, None, 3])]
-        self.__dict__["_graph"] = tf.function(self._forward, any_size, autograph=False)
+        geometry, dtype = Geometry(params), kwargs.get("dtype")
+        gain = preprocessing_named(params.preprocessing).deviation[0] / 58  # photos vary by 58
+        backbone = VGG(geometry.blocks, params.feat_layers, params.width, gain, dtype=dtype)
+        head = MultiboxHead(params, dtype=dtype)
         # Keras cannot make variables in a TF1 graph, where the box methods must still work.
         if tf.compat.v1.executing_eagerly_outside_functions():
-            self.build()
+            backbone.build(None)
+            head.build([(None, None, None, backbone.channels(x)) for x in params.feat_layers])
+        self._geometry = geometry
+        super().__init__(
+            backbone,
+            params.class_names or range(1, params.num_classes),
+            params.img_shape,
+            head=head,
+            levels=geometry.levels,
+            preprocessing=params.preprocessing,
+            **{"matcher": match_iou, "loss": multibox_loss} | kwargs,
+        )
 
-    def _make_parts(self) -> dict[str, keras.layers.Layer]:
-        params, policy = self.params, self.dtype_policy
-        parts = {}
-        gain = self.preprocessing.deviation[0] / 58  # photos vary by about 58
-        for steps in self._geometry.blocks.values():
-            for step in steps:
-                parts[step.name], gain = vgg.make_layer(step, params.width, gain, policy), 1.0
-        heads = zip(params.feat_layers, self.levels, params.normalizations, strict=True)
-        for block, level, scale in heads:
-            if scale > 0:
-                norm = vgg.L2Normalization(scale, name=f"{block}_norm", dtype=policy)
-                parts[f"{block}_box/L2Normalization"] = norm
-            for kind, depth in (("loc", 4), ("cls", params.num_classes)):
-                name = f"{block}_box/conv_{kind}"
-                parts[name] = vgg.make_head(name, len(level.sizes) * int(depth), policy)
-        return parts
-
-    def build(self, input_shape: Any = None) -> None:
-        """Makes the weights, which do not depend on the input's shape."""
-        channels = {"": 3}
-        for block, steps in self._geometry.blocks.items():
-            channels[block] = list(channels.values())[-1]
-            for layer in (self.parts[step.name] for step in steps if step.filters):
-                layer.build((None, None, None, channels[block]))
-                channels[block] = layer.filters
-        for name, layer in self.parts.items():
-            if "_box/" in name:
-                layer.build((None, None, None, channels[name.split("_box/")[0]]))
+    def _check_parts(self) -> None:
+        """`Geometry` has checked them."""
 
     @property
-    def levels(self) -> tuple[AnchorLevel, ...]:
-        """The anchors of each prediction layer."""
-        return self._geometry.levels
+    def params(self) -> SSDParams:
+        """The net's parameters. To change one, make a new net."""
+        return self._geometry.params
 
     @property
-    def preprocessing(self) -> Preprocessing:
-        """How the net resizes and normalises."""
-        return PREPROCESSING[self.params.preprocessing]
+    def scaling(self) -> Sequence[float]:
+        """What the deltas are divided by."""
+        return self.params.prior_scaling
 
     @property
-    def class_names(self) -> list[str]:
-        """The names of labels 1, 2, and so on. Unnamed classes go by their numbers."""
-        return list(map(str, self.params.class_names or range(1, self.params.num_classes)))
+    def activation(self) -> Activation:
+        """Column 0 of the logits is the background."""
+        return "softmax"
+
+    @property
+    def losses(self) -> _PenaltiesAndLosses:
+        """Keras's list of penalties. Called, it is SSD-TensorFlow's `PerLevelMethods.losses`."""
+        return _PenaltiesAndLosses(super(PerLevelMethods, self).losses, super().losses)
+
+    @property
+    def layers(self) -> list[keras.layers.Layer]:
+        """Every layer of the backbone and of the head. Format version 1 stores weights by this."""
+        return [*self.backbone.layers, *self.head.layers]
 
     @op
     def net(
@@ -172,7 +178,7 @@ class SSDNet(PerLevelMethods, keras.Model):
         prediction_fn: Callable[[tf.Tensor], tf.Tensor] = tf.nn.softmax,
         reuse: Any = None,
         scope: str | None = None,
-    ) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor], dict[str, tf.Tensor]]:
+    ) -> tuple[Layers, Layers, Layers, dict[str, tf.Tensor]]:
         """Runs the net on preprocessed `[B, H, W, 3]` images.
 
         Args:
@@ -189,118 +195,58 @@ class SSDNet(PerLevelMethods, keras.Model):
             logits `[B, H, W, A, C]`; and the output of each block by name.
         """
         with tf.name_scope(scope or "ssd_vgg"):
-            end_points = self._features(inputs, 1 - dropout_keep_prob if is_training else 0.0)
-            logits, localisations = self._heads(end_points)
+            dropout = 1 - dropout_keep_prob if is_training else 0.0
+            end_points = self.backbone.end_points(as_images(as_tensor(inputs)), dropout)
+            maps = [end_points[block] for block in self.params.feat_layers]
+            logits, localisations = by_anchor(*self.head(maps))
             if update_feat_shapes:
                 self.update_feature_shapes(logits)
             return [prediction_fn(x) for x in logits], localisations, logits, end_points
 
-    def _features(self, inputs: TensorLike, dropout: float = 0.0) -> dict[str, tf.Tensor]:
-        features = _as_images(as_tensor(inputs))
-        features = self._geometry.large_enough(features, shape_of(features)[1:3])
-        end_points = {}
-        for block, steps in self._geometry.blocks.items():
-            for step in steps:
-                if step.pad:
-                    features = tf.pad(features, [[0, 0], *[[step.pad, step.pad]] * 2, [0, 0]])
-                features = self.parts[step.name](features)
-            end_points[block] = features
-            if dropout and block in ("block6", "block7"):
-                features = tf.nn.dropout(features, dropout)
-        return end_points
-
-    def _heads(self, end_points: dict[str, tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        logits, deltas = [], []
-        for block, level in zip(self.params.feat_layers, self.levels, strict=True):
-            features = end_points[block]
-            if norm := self.parts.get(f"{block}_box/L2Normalization"):
-                features = norm(features)
-            shape = [*shape_of(features)[:3], len(level.sizes)]
-            scores, moves = (self.parts[f"{block}_box/conv_{x}"](features) for x in ("cls", "loc"))
-            logits.append(tf.reshape(as_tensor(scores), [*shape, self.params.num_classes]))
-            deltas.append(tf.reshape(as_tensor(moves), [*shape, 4]))
+    def _forward(self, inputs: tf.Tensor, training: bool = False) -> tuple[Layers, Layers]:
+        _, deltas, logits, _ = self.net(inputs, update_feat_shapes=False, prediction_fn=tf.identity)
         return logits, deltas
-
-    def _forward(self, inputs: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        return self._heads(self._features(inputs))
 
     def update_feature_shapes(self, predictions: Sequence[Any]) -> None:
         """Sets `params.feat_shapes` to each layer's `[H, W, A]`, if those are static."""
         if all(None not in list(layer.shape[1:4]) for layer in predictions):
             shapes = ssd_feat_shapes_from_net(predictions)
-            self.__dict__["_params"] = self.params._replace(feat_shapes=shapes)
+            if shapes != self.params.feat_shapes:
+                self._geometry = Geometry(self.params._replace(feat_shapes=shapes))
 
     def anchor_grid(self, img_shape: TensorLike = None) -> AnchorGrid:
         """The anchors for inputs of this (height, width), ints or tensors. Default: its own."""
         return self._geometry.grid(img_shape)
 
+    def _grid_on(self, logits: Layers, sides: Sequence[Size]) -> AnchorGrid:
+        return self._geometry.grid_on(ssd_feat_shapes_from_net(logits), sides)
+
     def anchors(self, img_shape: TensorLike, dtype: Any = np.float32) -> list[LayerAnchors]:
         """`anchor_grid` as one `(y, x, h, w)` per level. See `ssd_anchor_one_layer`."""
         return layer_anchors(self.anchor_grid(img_shape), dtype)
 
-    @op
-    def preprocess(self, images: TensorLike) -> tf.Tensor:
-        """Resizes and normalises `[B, H, W, 3]` or `[H, W, 3]` RGB in 0..255, for `net`."""
-        inputs = self.preprocessing.normalise(images)
-        if inputs.shape.rank == 3:
-            return self.preprocessing.resize(inputs[None], self.params.img_shape)[0]
-        return self.preprocessing.resize(_as_images(inputs), self.params.img_shape)
-
-    @op
-    def call(self, images: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
-        """Logits `[B, N, C]` and deltas `[B, N, 4]` for RGB in 0..255, at its own size."""
-        logits, deltas = self._forward(self.preprocessing.normalise(images))
-        return join_levels(logits), join_levels(deltas)
-
-    @op
-    def detect(self, images: TensorLike, *, resize: bool = True, **options: Any) -> Detections:
-        """Finds the objects in uint8 RGB images.
-
-        Args:
-            images: `[B, H, W, 3]`, or `[H, W, 3]` for results without a batch axis.
-            resize: If false, the net runs at the images' own size and not at `params.img_shape`.
-            **options: For `tf_anchors.detect`, such as `score_threshold`.
-
-        Returns:
-            `Detections`, normalised by the original images.
-        """
-        images = tf.convert_to_tensor(images)
-        if images.dtype != tf.uint8:
-            raise ValueError(f"detect takes uint8 RGB in 0..255, not {images.dtype.name}.")
-        if images.shape.rank == 3:
-            return Detections(*(x[0] for x in self.detect(images[None], resize=resize, **options)))
-        # Other runtimes round when they resize integers. Normalising last is the cheaper order.
-        images = _as_images(as_tensor(images) if options.get("portable") else images)
-        images = self.preprocessing.resize(images, self.params.img_shape) if resize else images
-        inputs = self.preprocessing.normalise(images)
-        if tf.executing_eagerly():  # a graph fuses each convolution with its bias and ReLU
-            inputs = self._geometry.large_enough(inputs, inputs.shape[1:3])
-            logits, deltas = self._graph(inputs)
-        else:
-            logits, deltas = self._forward(inputs)
-        grid = self._geometry.grid_on(ssd_feat_shapes_from_net(logits), shape_of(inputs)[1:3])
-        heads = join_levels(logits), join_levels(deltas)
-        return detect(*heads, grid, scaling=self.params.prior_scaling, **options)
-
-    @op
-    def compute_loss(
-        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, **_: Any
-    ) -> tf.Tensor:
-        """What `fit` minimises: the multibox loss for `y = (boxes, labels)`, or a dict of them."""
-        if sample_weight is not None:
-            raise ValueError("SSDNet takes no sample weights. Label a box -1 to have it ignored.")
-        boxes, labels = (y["boxes"], y["labels"]) if isinstance(y, dict) else y
-        grid = self.anchor_grid(shape_of(x)[1:3])
-        targets = assign_targets(grid, boxes, labels, scaling=self.params.prior_scaling)
-        logits, deltas = y_pred
-        return tf.add(*multibox_loss(logits, deltas, targets))
+    def stages(self) -> list[list[keras.layers.Layer]]:
+        """The layers of each block."""
+        blocks = self._geometry.blocks.values()
+        return [[self.backbone.by_name[step.name] for step in steps] for steps in blocks]
 
     @property
     def named_weights(self) -> dict[str, keras.Variable]:
         """The weights by their names in SSD-TensorFlow checkpoints, without the scope."""
         names = {"kernel": "weights", "bias": "biases", "gamma": "gamma"}
-        parts = self.parts.items()
-        return {f"{part}/{names[w.name]}": w for part, layer in parts for w in layer.weights}
+        layers = {**self.backbone.by_name, **self.head.by_name}.items()
+        return {f"{name}/{names[w.name]}": w for name, layer in layers for w in layer.weights}
+
+    @property
+    def pretrainable_weights(self) -> list[keras.Variable]:
+        """Those of VGG16, conv1 to conv7."""
+        return [x for name, x in self.named_weights.items() if name.startswith("conv")]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What tells this net from another. `feat_shapes` only follows the last input."""
+        params = {name: x for name, x in to_config(self.params).items() if name != "feat_shapes"}
+        return super().identity | params
 
     def restore(self, path: PathLike, *, reset_classes: bool = False) -> None:
         """Loads an SSD-TensorFlow checkpoint, or slim's `vgg_16` for the backbone alone.
@@ -315,27 +261,23 @@ class SSDNet(PerLevelMethods, keras.Model):
             ValueError: If a file or variable is missing or a shape is wrong. Nothing is changed.
         """
         restore(self, path, reset_classes=reset_classes)
-        self.__dict__["_params"] = self.params._replace(preprocessing="ssd_tensorflow")
+        self._geometry = Geometry(self.params._replace(preprocessing="ssd_tensorflow"))
+        self._design = replace(self._design, preprocessing=preprocessing_named("ssd_tensorflow"))
         self.train_function = self.test_function = self.predict_function = None
 
-    def copy(self, dtype: str) -> "SSDNet":
-        """A net with the same parameters and weights, under a policy such as `"mixed_float16"`."""
-        net = type(self)(self.params, dtype=dtype)
-        net.set_weights(self.get_weights())
-        return net
+    def adapted(
+        self,
+        class_names: Sequence[str],
+        img_shape: tuple[int, int],
+        levels: Sequence[AnchorLevel] | None,
+    ) -> "SSDNet":
+        """A net like this one, with random weights, for other classes, input size or anchors."""
+        params = to_config(self.params.adapted(class_names, img_shape, levels))
+        return configs.rebuilt(self, self.get_config() | {"params": params, "best_threshold": None})
 
-    def get_config(self) -> dict[str, Any]:
-        """What `save` stores beside the weights."""
-        return {"format_version": FORMAT_VERSION, "params": to_config(self.params)}
+    def _parts_config(self) -> dict[str, Any]:
+        return {"params": to_config(self.params)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SSDNet":
-        """The inverse of `get_config`."""
-        check_version(config["format_version"], FORMAT_VERSION)
-        return cls(from_config(config["params"]))
-
-
-def _as_images(images: tf.Tensor) -> tf.Tensor:
-    if not images.shape.is_compatible_with([None, None, None, 3]):
-        raise ValueError(f"Images must be RGB of shape [B, H, W, 3], not {images.shape}.")
-    return tf.ensure_shape(images, [None, None, None, 3])
+    def _from_parts(cls, config: dict[str, Any], **kwargs: Any) -> "SSDNet":
+        return cls(from_config(config["params"]), **kwargs)

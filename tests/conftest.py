@@ -76,7 +76,7 @@ def trained(shapes, tmp_path_factory):
     """A tiny net that has learned a little, and its `.keras` file. Tests must not change them."""
     run = tmp_path_factory.mktemp("trained")
     net = tiny_net(class_names=shapes.class_names)
-    settings = TrainSettings(epochs=25, batch_size=8, learning_rate=2e-3, freeze=0, plain_epochs=25)
+    settings = TrainSettings(15, 8, 2e-3, freeze=0, plain_epochs=15, val_fraction=0)
     train(net, shapes, run, settings, progress=False)
     return net, run / "model.keras"
 

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from ssd_vgg_300 import SSD300, SSDNet
-from tf_anchors import AnchorGrid, AnchorLevel, ssd_level
+from tf_anchors import AnchorGrid, AnchorLevel, Detector, PyramidHead, ssd_level
 
 BAD_VALUE = (ValueError, tf.errors.InvalidArgumentError)
 CHAIN = [21, 45, 99, 153, 207, 261, 315]
@@ -58,3 +58,22 @@ def tiny_net(**changes):
         width=0.06,
     )
     return SSDNet(params._replace(**changes))
+
+
+def own_backbone(padding="same", dropout=0.0, **options):
+    """A user's Keras net with BatchNorm, which gives maps at strides 4 and 8."""
+    x = pixels = keras.Input((None, None, 3))
+    maps = []
+    for stride in (2, 4, 8):
+        x = keras.layers.Conv2D(8, 3, 2, padding, name=f"conv_{stride}", **options)(x)
+        x = keras.layers.ReLU()(keras.layers.BatchNormalization(name=f"norm_{stride}")(x))
+        maps.append(keras.layers.Dropout(dropout)(x) if dropout else x)
+    return keras.Model(pixels, maps[1:])
+
+
+def own_net(backbone=None, **options):
+    """A `Detector` of three classes on that backbone, with a thin head."""
+    keras.utils.set_random_seed(0)
+    head = PyramidHead(3, [1, 1], channels=8)
+    names = ["box", "disc", "triangle"]
+    return Detector(backbone or own_backbone(), names, (64, 80), head=head, **options)

@@ -92,18 +92,11 @@ def test_a_saved_net_keeps_its_weights_anchors_and_names(tmp_path):
         np.testing.assert_array_equal(loaded(pixels(1, 260, 270))[0], net(pixels(1, 260, 270))[0])
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_plain_fit_lowers_the_loss(shapes, jit_compile, tmp_path):
-    records = shapes.records[:8]
-    images = np.stack([x.load() for x in records])
-    y = np.stack([x.boxes[:1] for x in records]), np.stack([x.labels[:1] for x in records])
+def test_losses_is_both_kerass_list_and_ssd_tensorflows_method():
     net = tiny_net()
-    net.compile(keras.optimizers.Adam(2e-3), jit_compile=jit_compile)
-    losses = net.fit(images, y, batch_size=8, epochs=25, verbose=0).history["loss"]
-    assert losses[-1] < 0.7 * losses[0]
-    net.save(tmp_path / "fitted.keras")
-    loaded = keras.models.load_model(tmp_path / "fitted.keras")
-    np.testing.assert_array_equal(loaded(images)[0], net(images)[0])
+    gamma = net.named_weights["block3_box/L2Normalization/gamma"]
+    gamma.regularizer = keras.regularizers.L1(0.5)
+    assert net.losses == [0.5 * 5 * gamma.shape[0]] and callable(net.losses)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])

@@ -16,7 +16,6 @@ from scenes import tiny_net
 
 import tf_anchors as ta
 from tf_anchors import reference
-from tf_anchors.cli.models import load_net
 from tf_anchors.serving.runners import as_runner
 
 VERSIONS = sorted((Path(__file__).parent / "stored").glob("version_*"))
@@ -45,7 +44,7 @@ def assert_detects_as_stored(detector, folder):
         np.testing.assert_allclose(getattr(found, name)[:5], values, atol=1e-4)
 
 
-@pytest.mark.parametrize("load", [load_net, keras.saving.load_model])
+@pytest.mark.parametrize("load", [ta.load_model, keras.saving.load_model])
 def test_a_model_detects_as_it_did(folder, load):
     assert_detects_as_stored(as_runner(load(str(folder / "model.keras"))), folder)
 

@@ -4,18 +4,20 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import training_job
-from layouts import put, write_voc
-from scenes import tiny_net
-from training_job import SETTINGS, job
+from scenes import own_backbone, own_net, tiny_net
+from training_job import SETTINGS, job, normalised_job
 
-from tf_anchors import Dataset, TrainSettings, evaluate, train
-from tf_anchors.cli.models import load_net
+from tf_anchors import Dataset, Detector, TrainSettings, evaluate, load_model, train
 from tf_anchors.training.runs import Run
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +35,9 @@ def command(kind, folder):
 def test_training_teaches_the_net_to_detect(trained, shapes):
     net, path = trained
     assert evaluate(net, shapes).ap50 > 0.3
-    assert all(map(np.array_equal, load_net(str(path)).get_weights(), net.get_weights()))
+    assert all(map(np.array_equal, load_model(path).get_weights(), net.get_weights()))
     assert list((path.parent / "logs").glob("events.out.tfevents.*"))
+    assert (path.parent / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_two_replicas_equal_one_device(one_device, tmp_path):
@@ -42,6 +45,10 @@ def test_two_replicas_equal_one_device(one_device, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "mirrored.npy"), one_device, atol=1e-4)
     alone = training_job.fitted(tf.distribute.get_strategy())
     np.testing.assert_allclose(np.load(tmp_path / "fitted.npy"), alone, atol=1e-5)
+    # BatchNorm takes its statistics from each replica's share, so only its progress is compared.
+    assert np.isfinite(np.load(tmp_path / "normalised.npy")).all()
+    statistics = load_model(tmp_path / "other/model.keras").backbone.get_layer("norm_8")
+    assert np.abs(statistics.moving_variance.numpy() - 1).min() > 0.01
 
 
 def test_two_workers_equal_one_device(one_device, tmp_path):
@@ -89,18 +96,26 @@ def test_a_finished_run_can_be_extended_but_not_changed(tmp_path):
     assert np.array_equal(job(tmp_path)[0], weights)
 
 
-def test_a_run_resumes_in_the_middle_of_an_epoch(one_device, tmp_path, monkeypatch):
+def test_batch_norm_and_dropout_resume_exactly_in_the_middle_of_an_epoch(
+    tmp_path, monkeypatch, caplog
+):
     save = Run.save
 
     def interrupt(run, step):
         save(run, step)
-        raise KeyboardInterrupt
+        if step == 4:
+            raise KeyboardInterrupt
 
+    folder = tmp_path / "r[1]"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tf_anchors.training.train._SAVE_EVERY", 2)
+        patch.setattr("tf_anchors.training.loop._SAVE_EVERY", 2)
         patch.setattr(Run, "save", interrupt)
-        job(tmp_path)
-    np.testing.assert_allclose(job(tmp_path)[0], one_device, atol=1e-6)
+        normalised_job(folder)
+    assert f"so far is {folder / 'model.keras'}" in caplog.text and "same command" in caplog.text
+    assert load_model(folder / "model.keras").pretrained
+    np.testing.assert_allclose(
+        normalised_job(folder), normalised_job(tmp_path / "whole"), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
@@ -108,27 +123,44 @@ def test_mixed_precision_trains_all_but_the_frozen_blocks(shapes, tmp_path, prec
     net = tiny_net(class_names=shapes.class_names)
     before = {name: x.numpy() for name, x in net.named_weights.items()}
     data = Dataset(shapes.records[:16], shapes.class_names)
-    settings = TrainSettings(epochs=1, batch_size=2, precision=precision)
-    (figures,) = train(net, data, tmp_path, settings, validation=data, progress=False)
+    settings = TrainSettings(epochs=1, batch_size=2, precision=precision, augmentation="ssd")
+    train(net, data, tmp_path, settings)
     same = {name[:5] for name, x in net.named_weights.items() if np.array_equal(x, before[name])}
-    assert same == {"conv1", "conv2"} and 0 <= figures["ap50"] <= 1
+    assert same == {"conv1", "conv2"} and len(net.trainable_weights) == len(before)
 
 
-def test_someone_elses_model_is_not_overwritten(tmp_path):
-    put(tmp_path / "model.keras", "mine")
-    with pytest.raises(FileExistsError):
-        job(tmp_path)
-    assert (tmp_path / "model.keras").read_text() == "mine"
+def test_train_keeps_what_the_user_froze_and_minimises_their_loss(shapes, tmp_path):
+    class Shifted(Detector):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) + 1000
+
+    backbone = own_backbone(bias_regularizer=keras.regularizers.L1(1), bias_initializer="ones")
+    backbone.get_layer("norm_4").trainable = False
+    net, before = Shifted(backbone, shapes.class_names, (64, 80)), backbone.get_weights()
+    settings = TrainSettings(1, 8, 1e-6, freeze=1, augmentation="jitter", val_fraction=0)
+    (figures,) = train(net, Dataset(shapes.records[:8], shapes.class_names), tmp_path, settings)
+    terms = figures["classification"] + figures["localization"]
+    assert figures["loss"] == pytest.approx(terms + 1000 + 3 * 8, abs=0.01)
+    weights = zip(backbone.weights, before, strict=True)
+    moved = {x.path.split("/")[0] for x, old in weights if not np.array_equal(x, old)}
+    assert moved == {"conv_4", "conv_8", "norm_8"}
 
 
-def test_the_command_trains_validates_and_names_a_broken_image(cli, trained, shapes, tmp_path):
-    data = write_voc(Dataset(shapes.records[:6], shapes.class_names), tmp_path / "data")
-    put(data / "ImageSets/Main/train.txt", "\n".join(x.name for x in shapes.records[:4]))
-    put(data / "ImageSets/Main/val.txt", "\n".join(x.name for x in shapes.records[4:6]))
-    arguments = "train", data, "--init", trained[1], "--epochs", 1, "--out"
-    cli(*arguments, tmp_path / "run", "--fit-anchors")
-    assert json.loads((tmp_path / "run/run.json").read_text())["data"].startswith("4 images")
-    assert load_net(str(tmp_path / "run/model.keras")).class_names == shapes.class_names
-    put(data / "JPEGImages/shapes_0005.png", "broken")
-    assert "shapes_0005.png: not an image" in cli(*arguments, tmp_path / "other", status=1).err
-    assert not (tmp_path / "other").exists()
+def test_the_best_epoch_is_kept_until_patience_runs_out(shapes, tmp_path, monkeypatch):
+    net, scores, seen = own_net(), iter([0.1, 0.5, 0.3, 0.4, 0.9]), []
+
+    def scripted(runner, data, **options):
+        seen.append((net.get_weights(), {record.name for record in data.records}))
+        score = next(scores)
+        return SimpleNamespace(ap=score, ap50=score, best_threshold=score / 2)
+
+    monkeypatch.setattr("tf_anchors.training.loop.evaluate", scripted)
+    settings = TrainSettings(epochs=5, batch_size=48, patience=2, augmentation="jitter")
+    assert [x["ap"] for x in train(net, shapes, tmp_path, settings)] == [0.1, 0.5, 0.3, 0.4]
+    for kept in (net, load_model(tmp_path / "model.keras")):
+        assert all(map(np.array_equal, kept.get_weights(), seen[1][0]))
+        assert kept.best_threshold == 0.25
+    listed = set((tmp_path / "held_out.txt").read_text().split())
+    assert listed == seen[0][1] and len(listed) == 10
+    assert json.loads((tmp_path / "run.json").read_text())["data"]["training_images"] == 86
+    assert train(own_net(), shapes, tmp_path, settings) == []

@@ -9,11 +9,11 @@ from scenes import tiny_net
 
 import ssd_vgg_300
 from ssd_vgg_300 import SSD300, SSD512, SSDNet
-from tf_anchors import load_detector, load_imagenet
-from tf_anchors.cli.models import load_net
-from tf_anchors.models.ssd.per_level import join_levels
-from tf_anchors.models.ssd.weights import transfer
+from tf_anchors import load_detector, load_imagenet, load_model
+from tf_anchors.models.transfer import transferred
+from tf_anchors.ops.heads import join_levels
 
+pytestmark = pytest.mark.slow
 THIN = SSD300._replace(width=0.03)
 
 
@@ -127,12 +127,14 @@ def test_imagenet_weights_are_turned_from_torchs_layout(tmp_path):
     load_imagenet(net, tmp_path / "vgg.safetensors")
     assert np.argwhere(net.named_weights["conv5/conv5_3/weights"]).tolist() == [[0, 2, 5, 7]]
     assert np.argwhere(net.named_weights["conv6/weights"]).tolist() == [[1, 2, 5, 2]]
+    assert np.max(net.named_weights["conv6/weights"]) == pytest.approx(3 * 49 / 9, rel=1e-3)
 
 
 def test_a_model_for_other_classes_keeps_all_but_its_class_heads(trained):
-    net = tiny_net(class_names=["x", "y", "z"])
-    changed = changed_by(lambda net: transfer(trained[0], net), net)
-    assert changed == {name for name in net.named_weights if "conv_cls" not in name}
+    old = trained[0].named_weights
+    new = transferred(trained[0], ["x", "y", "z"], (64, 80)).named_weights
+    same = {name for name in old if np.array_equal(old[name], new[name])}
+    assert same == {name for name in old if "conv_cls" not in name}
 
 
 def test_convert_needs_a_preset_and_explains_why(cli, capsys):
@@ -146,7 +148,7 @@ def test_convert_reads_the_number_of_classes(cli, tmp_path):
     (tmp_path / "names.txt").write_text("\ufeffcat\r\ndog\r\n\r\n")
     names, out = ("--class-names", tmp_path / "names.txt"), tmp_path / "a.keras"
     cli("convert", tmp_path / "a", "--preset", "ssd300_voc", "--out", out, *names)
-    net = load_net(str(out))
+    net = load_model(out)
     assert net.class_names == ["cat", "dog"] and net.levels[0].sizes[0] == (30, 30)
 
 
@@ -159,7 +161,7 @@ def test_the_net_equals_the_original_after_restore_convert_and_export(shared, cl
     restored = SSDNet(getattr(ssd_vgg_300, name.upper()))
     restored.restore(tmp_path / "a")
     cli("convert", tmp_path / "a", "--preset", name, "--out", tmp_path / "a.keras")
-    converted, stored = load_net(str(tmp_path / "a.keras")), np.load(folder / "net.npz")
+    converted, stored = load_model(tmp_path / "a.keras"), np.load(folder / "net.npz")
     cases = {name: restored.params.img_shape} | (
         {"ssd300_at_320x640": (320, 640)} if name == "ssd300" else {}
     )

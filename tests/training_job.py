@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -25,6 +26,16 @@ def job(folder, strategy=None, settings=SETTINGS, nudge=0.0):
     return np.concatenate([x.ravel() for x in net.get_weights()]), history
 
 
+def normalised_job(folder, strategy=None):
+    """The weights after training a net that has BatchNorm and dropout."""
+    from scenes import own_backbone, own_net
+
+    keras.utils.set_random_seed(0)
+    net, settings = own_net(own_backbone(dropout=0.2)), replace(SETTINGS, augmentation="jitter")
+    train(net, generate_shapes(7, size=(64, 80)), folder, settings, strategy=strategy)
+    return np.concatenate([x.ravel() for x in net.get_weights()])
+
+
 def fitted(strategy):
     """The weights after Keras's own `fit`."""
     from scenes import tiny_net
@@ -41,15 +52,15 @@ def fitted(strategy):
 
 
 def die_while_writing_the_second_checkpoint():
-    record = tf.train.CheckpointManager._record_state
+    savez = np.savez
 
-    def cut_short(manager):
-        if manager.latest_checkpoint.endswith("-6"):
-            os.truncate(f"{manager.latest_checkpoint}.data-00000-of-00001", 1000)
+    def cut_short(path, **values):
+        savez(path, **values)
+        if values["step"] == 6:
+            os.truncate(path, 1000)
             os.kill(os.getpid(), signal.SIGKILL)
-        record(manager)
 
-    tf.train.CheckpointManager._record_state = cut_short
+    np.savez = cut_short
 
 
 if __name__ == "__main__":
@@ -61,6 +72,7 @@ if __name__ == "__main__":
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         np.save(folder / "fitted", fitted(strategy))
+        np.save(folder / "normalised", normalised_job(folder / "other", strategy))
     else:
         strategy = default_strategy()
     # The second worker starts from other weights, and must take the chief's.

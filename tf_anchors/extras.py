@@ -13,3 +13,12 @@ def optional(module: str, extra: str) -> Any:
             f"This needs {error.name}, from the '{extra}' extra. "
             f'In the project\'s folder, run: pip install ".[{extra}]"'
         ) from error
+
+
+def check_backend(backend: str) -> None:
+    """Refuses a Keras backend other than TensorFlow."""
+    if backend != "tensorflow":
+        raise ImportError(
+            f"Keras is set to its {backend} backend, and these nets are made of TensorFlow's ops. "
+            "Set KERAS_BACKEND=tensorflow."
+        )

@@ -7,6 +7,6 @@ from tf_anchors.extras import optional
 
 
 def progress_bar(items: Any, *, shown: bool, **options: Any) -> Any:
-    """A tqdm bar. It redraws seldom in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return optional("tqdm", "train").tqdm(items, disable=not shown, mininterval=interval, **options)
+    """A tqdm bar, if `shown` and standard error is a terminal."""
+    hidden = not (shown and sys.stderr.isatty())
+    return optional("tqdm", "train").tqdm(items, disable=hidden, mininterval=0.2, **options)

@@ -7,14 +7,8 @@ from typing import Any
 from tf_anchors import __version__
 from tf_anchors.cli import inference_arguments
 from tf_anchors.cli.options import add_data, add_json, add_out
-from tf_anchors.training.settings import PRECISIONS, TrainSettings
-
-NET_PRESETS = ("ssd300", "ssd300_voc", "ssd512")
-PRESET_ADVICE = (
-    "A checkpoint does not record its anchor sizes, and the wrong ones give wrong boxes without "
-    "any error. Pass --preset ssd300 if it was trained with SSD-TensorFlow's defaults (smallest "
-    "anchor 21 px), ssd300_voc if it has the sizes of Caffe's VOC model (30 px), or ssd512."
-)
+from tf_anchors.models.preset_names import PRESET_ADVICE, PRESETS, SSD_PRESETS
+from tf_anchors.training.settings import CHOICES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,50 +28,52 @@ def _preset(text: str) -> str:
     return text.lower().replace("-", "_")
 
 
-def _anchors(command: argparse.ArgumentParser, *more_presets: str) -> None:
-    presets = (*NET_PRESETS, *more_presets)
-    command.add_argument("--preset", type=_preset, choices=presets, help="default: ssd300")
+def _anchors(command: argparse.ArgumentParser, default: str, *more_presets: str) -> None:
+    presets = (*PRESETS, *more_presets)
+    command.add_argument("--preset", type=_preset, choices=presets, help=f"default: {default}")
     command.add_argument("--size", type=_size, metavar="HxW", help="of the net's input")
     command.add_argument("--anchors", metavar="FILE", help="an anchor file, such as from fit")
 
 
+_SETTINGS = {
+    "epochs": (int, "passes over the data"),
+    "batch_size": (int, "over all devices"),
+    "learning_rate": (float, "at its peak"),
+    "backbone_rate": (float, "the backbone's share of the learning rate"),
+    "weight_decay": (float, "on kernels"),
+    "optimizer": (str, "for the kernels of hidden layers"),
+    "freeze": (int, "first stages of the backbone that keep their weights"),
+    "augmentation": (str, "how images are zoomed and cropped"),
+    "plain_epochs": (int, "last epochs that show whole images"),
+    "val_fraction": (float, "share to hold out, where the data has no validation split"),
+    "patience": (int, "stop after this many epochs without a better validation AP"),
+    "precision": (str, "of the convolutions"),
+    "seed": (int, "for new weights, order, augmentation and the held-out images"),
+}
+
+
 def _training(train: argparse.ArgumentParser) -> None:
     train.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
-    train.add_argument(
-        "--val-split", metavar="NAME", help="default: val, if training does not include it"
-    )
+    train.add_argument("--val-split", metavar="NAME", help="default: val, or a held-out share")
     train.add_argument(
         "--init",
-        default="imagenet",
         metavar="START",
-        help="imagenet (the default), scratch, a VGG16 .safetensors file, a .keras model, "
+        help="imagenet (the default), scratch, a .safetensors file, a .keras model, "
         "or a TF1 checkpoint",
     )
     train.add_argument("--fit-anchors", action="store_true", help="fit them to the data first")
     train.add_argument("--width", type=float, metavar="X", help="thins a net from scratch")
-    texts = {
-        "epochs": "passes over the data",
-        "batch_size": "over all devices",
-        "learning_rate": "AdamW's peak",
-        "weight_decay": "AdamW's",
-        "freeze": "first blocks that keep their weights; 0 from scratch",
-        "plain_epochs": "last epochs without zooming out or cropping",
-        "precision": " | ".join(PRECISIONS),
-        "seed": "for new weights, order and augmentation",
-    }
-    for name, default in vars(TrainSettings()).items():
-        train.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            choices=PRECISIONS if name == "precision" else None,
-            metavar="N" if isinstance(default, int) else "X",
-            help=f"{texts[name]} (default: {default})",
+    settings = train.add_argument_group("settings", "The defaults follow the net and the data.")
+    for name, (kind, text) in _SETTINGS.items():
+        flag, metavar = f"--{name.replace('_', '-')}", {int: "N", float: "X"}.get(kind)
+        settings.add_argument(
+            flag, type=kind, choices=CHOICES.get(name), metavar=metavar, help=text
         )
 
 
 def parser() -> argparse.ArgumentParser:
     """The parser. Each command is `run_COMMAND` in the module of this package that it names."""
-    root = _Parser(prog="tf-anchors", description="Anchors, training and export for SSD.")
+    root = _Parser(prog="tf-anchors", description="Anchors, training and export for detectors.")
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -92,7 +88,7 @@ def parser() -> argparse.ArgumentParser:
     plot.add_argument("picture", choices=("cell", "matches", "sizes", "coverage"))
     for command in (analyze, fit, plot):
         add_data(command)
-        _anchors(command, "faster_rcnn", "fpn")
+        _anchors(command, "ssd300", "faster_rcnn", "fpn")
     analyze.add_argument(
         "--matcher", choices=("iou", "atss"), default="iou", help="default: %(default)s"
     )
@@ -108,7 +104,7 @@ def parser() -> argparse.ArgumentParser:
 
     train = add("train", "training", "train a detector, or resume its run")
     add_data(train)
-    _anchors(train)
+    _anchors(train, "lite, unless the run, --init or --anchors names another")
     _training(train)
 
     inference_arguments.add_commands(add)
@@ -118,7 +114,7 @@ def parser() -> argparse.ArgumentParser:
         "checkpoint", metavar="CHECKPOINT", help="its prefix, a file or its folder"
     )
     convert.add_argument(
-        "--preset", required=True, type=_preset, choices=NET_PRESETS, help=PRESET_ADVICE
+        "--preset", required=True, type=_preset, choices=SSD_PRESETS, help=PRESET_ADVICE
     )
     convert.add_argument("--class-names", metavar="FILE", help="one name a line, or the word voc")
     add_out(convert, "a .keras file")

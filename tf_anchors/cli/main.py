@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tf_anchors.cli.arguments import parser
+from tf_anchors.extras import check_backend
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,11 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
+        if args.command in ("train", "convert", "export", "demo"):
+            check_backend(os.environ.get("KERAS_BACKEND") or "tensorflow")
         module = importlib.import_module(f"tf_anchors.cli.{args.module}")
         return getattr(module, f"run_{args.command}")(args) or 0
     except BrokenPipeError:
         return 1
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+    except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

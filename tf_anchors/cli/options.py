@@ -8,6 +8,8 @@ def add_data(command: argparse.ArgumentParser) -> None:
         "data", metavar="DATA", help="a folder of labelled images, or its data.yaml"
     )
     command.add_argument("--split", metavar="NAME", help="such as train, val or test")
+    formats = ("voc", "coco", "yolo", "tfrecord", "csv", "labelme", "kitti", "cvat")
+    command.add_argument("--data-format", choices=formats, help="where DATA holds several")
 
 
 def add_out(command: argparse.ArgumentParser, what: str) -> None:

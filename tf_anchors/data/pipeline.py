@@ -1,117 +1,153 @@
-"""Streams augmented batches with their targets."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+"""Streams augmented batches."""
 
 import numpy as np
 import tensorflow as tf
 
-from tf_anchors.anchors.grid import AnchorGrid
-from tf_anchors.data.augment import augment
+from tf_anchors.data.augment import Example, augment, mosaic
 from tf_anchors.data.records import Dataset
-from tf_anchors.ops.boxes import PRIOR_SCALING
-from tf_anchors.ops.targets import IGNORED, Targets, assign_targets
+from tf_anchors.graph import op
+from tf_anchors.matching.assignment import IGNORED
 
-_ABSENT = -1
+_CACHE_BYTES = 2**29
+_MOST_DETAIL = 3  # times the net's input: more than any zoom shows
+_MOSAIC_SHARE = 0.5
+_MOSAIC_EPOCHS = 0.85  # the rest show single images, as the model will see them in use
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    """Batches of `(images, Targets)`, where images are float32 `[B, H, W, 3]` RGB in 0..255.
+    """Batches of `(images, (boxes, labels), present)`, as `Detector.fit` takes them.
 
-    What an example looks like depends on the seed, the epoch and the record alone. So a run can
+    Images are float32 `[B, H, W, 3]` RGB in 0..255, and objects are padded with zeros. A short
+    batch is filled up with repeated images, which the `[B]` bool `present` marks false.
+
+    What an example looks like depends on the seed, the epoch and the records alone. So a run can
     resume at any step, and any number of replicas see the same data as one.
 
     Args:
-        data: The records. Images are decoded as they are needed.
-        grid: The anchors, with a static image shape.
+        data: The records. Images are decoded as they are needed, and up to 512 MB are kept.
+        img_shape: The (height, width) of the net's input.
         batch_size: Over all replicas.
         seed: For the order and the augmentation.
-        scaling: See `encode_boxes`.
+        augmentation: A `style` of `augment`, or `"mosaic"`: jitter, with half of the examples
+            made from four images.
         half_pixel_centres: See `augment`.
     """
 
-    data: Dataset
-    grid: AnchorGrid
-    batch_size: int
-    seed: int = 0
-    scaling: Sequence[float] = PRIOR_SCALING
-    half_pixel_centres: bool = True
+    def __init__(
+        self,
+        data: Dataset,
+        img_shape: tuple[int, int],
+        batch_size: int,
+        seed: int = 0,
+        augmentation: str = "mosaic",
+        half_pixel_centres: bool = True,
+    ) -> None:
+        self.records, self.img_shape, self.seed = data.records, img_shape, seed
+        self.batch_size = min(batch_size, len(data.records))
+        self.augmentation, self.half_pixel_centres = augmentation, half_pixel_centres
+        self._cache: dict[int, np.ndarray] = {}
+        self._cached_bytes = 0
 
     @property
     def steps(self) -> int:
         """Batches per epoch."""
-        return -(-len(self.data.records) // self.batch_size)
+        return -(-len(self.records) // self.batch_size)
 
     def batches(
         self,
         epochs: int = 1,
         *,
         start: int = 0,
-        reframe_until: int | None = None,
+        plain_epochs: int = 0,
         context: tf.distribute.InputContext | None = None,
     ) -> tf.data.Dataset:
         """The batches from step `start` to the end of `epochs`.
 
-        A short batch is filled up with images whose anchors are all ignored.
-
         Args:
             epochs: How many times to go through the records.
             start: How many steps to leave out.
-            reframe_until: The first epoch without zooming out and cropping.
+            plain_epochs: How many of the last epochs show whole images.
             context: From `distribute_datasets_from_function`, to get one worker's share alone.
         """
         context = context or tf.distribute.InputContext()
-        replicas, count = context.num_replicas_in_sync, len(self.data.records)
+        replicas, count = context.num_replicas_in_sync, len(self.records)
         share = -(-self.batch_size // replicas)
 
         def schedule(epoch: tf.Tensor) -> tf.data.Dataset:
-            luck = tf.random.stateless_uniform([count], [self.seed, epoch])
-            missing = self.steps * self.batch_size - count
-            order = tf.pad(tf.argsort(luck), [[0, missing]], constant_values=_ABSENT)
-            table = tf.reshape(order, [self.steps, self.batch_size])
-            filler = [[0, 0], [0, share * replicas - self.batch_size]]
-            table = tf.pad(table, filler, constant_values=_ABSENT)
-            table = tf.reshape(table, [self.steps, context.num_input_pipelines, -1])
+            order = tf.argsort(tf.random.stateless_uniform([count], [self.seed, epoch]))
+            # Places in that order, a row a step. Those past the batch or the data are filler.
+            columns = np.arange(share * replicas)
+            places = np.arange(self.steps)[:, None] * self.batch_size + columns
+            present = (places < count) & (columns < self.batch_size)
             first = tf.maximum(start - epoch * self.steps, 0)
-            own = tf.reshape(table[first:, context.input_pipeline_id], [-1])
-            return tf.data.Dataset.from_tensor_slices((tf.fill(tf.shape(own), epoch), own))
 
-        def example(epoch: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            parts = tf.numpy_function(self._load, [index], [tf.uint8, tf.float32, tf.int32])
-            image, boxes, labels = map(tf.ensure_shape, parts, ([None, None, 3], [None, 4], [None]))
-            changed = augment(
-                image,
-                boxes,
-                labels,
-                seed=[self.seed, (epoch + 1) * count + tf.cast(index, tf.int64)],
-                shape=self.grid.img_shape,
-                reframe=reframe_until is None or epoch < reframe_until,
-                half_pixel_centres=self.half_pixel_centres,
-            )
-            return *changed, index != _ABSENT
+            def own(table: np.ndarray) -> tf.Tensor:
+                by_worker = table.reshape(self.steps, context.num_input_pipelines, -1)
+                return tf.reshape(
+                    tf.constant(by_worker[:, context.input_pipeline_id])[first:], [-1]
+                )
 
-        def with_targets(
-            images: tf.Tensor, boxes: tf.Tensor, labels: tf.Tensor, present: tf.Tensor
-        ) -> tuple[tf.Tensor, Targets]:
-            targets = assign_targets(self.grid, boxes, labels, scaling=self.scaling)
-            return images, Targets(tf.where(present[:, None], targets[0], IGNORED), targets[1])
+            indices = tf.gather(order, own(places % count))
+            epochs = tf.fill(tf.shape(indices), epoch)
+            return tf.data.Dataset.from_tensor_slices((epochs, indices, own(present)))
+
+        def example(epoch: tf.Tensor, index: tf.Tensor, present: tf.Tensor) -> tuple:
+            seed = tf.stack([self.seed, (epoch + 1) * count + tf.cast(index, tf.int64)])
+            cropped = epoch < epochs - plain_epochs
+            mosaics = cropped & (epoch < round(_MOSAIC_EPOCHS * epochs))
+            image, boxes, labels = self._example(index, seed, cropped, mosaics)
+            return image, (boxes, labels), present
 
         return (
             tf.data.Dataset.range(start // self.steps, epochs)
-            .flat_map(schedule)
-            .map(example, num_parallel_calls=tf.data.AUTOTUNE)
+            .flat_map(op(schedule))
+            .map(op(example), num_parallel_calls=tf.data.AUTOTUNE)
             .padded_batch(share, drop_remainder=True)
-            .map(with_targets)
             .prefetch(2)
         )
 
-    def _load(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if index == _ABSENT:
-            return (
-                np.zeros((2, 2, 3), np.uint8),
-                np.zeros((0, 4), np.float32),
-                np.zeros(0, np.int32),
+    def _example(
+        self, index: tf.Tensor, seed: tf.Tensor, cropped: tf.Tensor, mosaics: tf.Tensor
+    ) -> Example:
+        def single() -> Example:
+            return augment(
+                *self._read(index),
+                seed,
+                self.img_shape,
+                style="ssd" if self.augmentation == "ssd" else "jitter",
+                zoom_and_crop=cropped,
+                half_pixel_centres=self.half_pixel_centres,
             )
-        record = self.data.records[index]
-        return record.load(), record.boxes, np.where(record.crowd, IGNORED, record.labels)
+
+        if self.augmentation != "mosaic":
+            return single()
+        chance, *others = tf.unstack(tf.random.stateless_uniform([4], seed))
+
+        def tiled() -> Example:
+            indices = [index, *(tf.cast(x * len(self.records), tf.int32) for x in others)]
+            examples = list(map(self._read, indices))
+            return mosaic(examples, seed, self.img_shape, self.half_pixel_centres)
+
+        return tf.cond(mosaics & (chance < _MOSAIC_SHARE), tiled, single)
+
+    def _read(self, index: tf.Tensor) -> Example:
+        parts = tf.numpy_function(self._load, [index], [tf.uint8, tf.float32, tf.int32], False)
+        return Example(*map(tf.ensure_shape, parts, ([None, None, 3], [None, 4], [None])))
+
+    def _load(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        record, pixels = self.records[index], self._cache.get(int(index))
+        if pixels is None:
+            pixels = _thinned(record.load(), self.img_shape)
+            if self._cached_bytes < _CACHE_BYTES:
+                self._cache[int(index)] = pixels
+                self._cached_bytes += pixels.nbytes
+        return pixels, record.boxes, np.where(record.crowd, IGNORED, record.labels)
+
+
+def _thinned(pixels: np.ndarray, img_shape: tuple[int, int]) -> np.ndarray:
+    """Drops rows and columns of a huge photo, which resampling would skip anyway."""
+    for axis, side in enumerate(img_shape):
+        have, need = pixels.shape[axis], _MOST_DETAIL * side
+        if have > need:
+            pixels = pixels.take((2 * np.arange(need) + 1) * have // (2 * need), axis)
+    return pixels

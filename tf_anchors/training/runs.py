@@ -1,91 +1,147 @@
-"""A training run's folder: its settings, checkpoints and logs."""
+"""A training run's folder. It replaces nothing there that the run did not write."""
 
+import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_anchors.extras import optional
-from tf_anchors.files import read_text, staged
+from tf_anchors.files import staged
+from tf_anchors.models.detector import Detector
+from tf_anchors.models.loader import load_model
+from tf_anchors.training import checkpoints
+from tf_anchors.training.held_out import LISTING
+from tf_anchors.training.run_file import RunFile, read_run_file
 
-RUN_VERSION = 1
+MODEL, CURVES = "model.keras", "curves.png"
+_MAY_CHANGE = ("epochs", "learning_rate", "patience", "init")  # `--init` may move, not change
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder. The lock ends with the process, however that ends."""
+    filelock = optional("filelock", "train")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"Another run is using {folder}. Wait for it, or choose another folder."
+        ) from None
+    with lock:
+        yield
+
+
+def started_run(folder: Path) -> RunFile | None:
+    """The folder's `run.json`, if there is a checkpoint to resume from."""
+    stored = read_run_file(folder)
+    return stored if checkpoints.has_checkpoint(folder / "checkpoints") else None
 
 
 class Run:
-    """Opens a run's folder, and restores its latest checkpoint if it has one.
+    """Opens a locked folder, and restores its checkpoint if it has one.
 
     Args:
-        folder: New, or from a run with the same `identity`.
-        identity: What must not change when a run resumes, as plain JSON values.
-        state: The variables to keep, by name.
-        chief: Whether this worker keeps the folder. The others never touch it.
+        folder: New, or from a run that agrees with `wanted`.
+        wanted: This run's settings, net and data.
+        state: The variables to keep, by name, with the number of steps done as `"step"`.
+        net: What the weights among them belong to.
     """
 
     def __init__(
-        self, folder: Path, identity: dict[str, Any], state: dict[str, tf.Variable], chief: bool
+        self, folder: Path, wanted: RunFile, state: checkpoints.State, net: Detector
     ) -> None:
-        self.model_path, self.chief = folder / "model.keras", chief
-        self.state = state | {"step": tf.Variable(0, dtype=tf.int64)}
+        self.folder, self.model_path, self._state = folder, folder / MODEL, state
+        self.file = RunFile(**json.loads(json.dumps(asdict(wanted))))
+        stored = read_run_file(folder)
+        if stored is None:
+            for name in (MODEL, CURVES, LISTING, "checkpoints"):
+                if (folder / name).exists():
+                    raise FileExistsError(
+                        f"{folder} holds a {name} from elsewhere. Choose another folder."
+                    )
+        elif checkpoints.has_checkpoint(folder / "checkpoints"):
+            self._resume(stored, net)
+        else:
+            self._check_model(stored.model_checksums or [])
+            if len(stored.history) > 1:
+                raise ValueError(f"{folder / 'checkpoints'}: the checkpoint is missing.")
+            self.file.model_checksums = stored.model_checksums or []
+        self.file.write(folder)
         optional("tensorboard", "train")
-        if not chief:
-            return
-        checkpoint = tf.train.Checkpoint(state=dict(self.state))
-        # It names a checkpoint as the latest only once that is whole, so a kill loses nothing.
-        self._manager = tf.train.CheckpointManager(checkpoint, folder / "checkpoints", 1)
-        self._claim(folder, {"format_version": RUN_VERSION, **identity})
-        if latest := self._manager.latest_checkpoint:
-            try:
-                checkpoint.restore(latest).assert_consumed()
-            except (tf.errors.OpError, AssertionError, IndexError) as error:
-                raise ValueError(f"{latest}: this checkpoint is damaged ({error}).") from None
         self._writer = tf.summary.create_file_writer(str(folder / "logs"))
 
-    def _claim(self, folder: Path, identity: dict[str, Any]) -> None:
-        path, identity = folder / "run.json", json.loads(json.dumps(identity))
-        started = (folder / "checkpoints" / "checkpoint").exists()
-        if started and not self._manager.latest_checkpoint:
-            raise ValueError(f"{folder / 'checkpoints'}: the latest checkpoint is missing.")
-        if started and path.exists():
-            stored = json.loads(read_text(path))
-            for name, value in identity.items():
-                if stored.get(name) != value:
+    def _resume(self, stored: RunFile, net: Detector) -> None:
+        for part in ("start", "net", "settings", "data"):
+            old, new = getattr(stored, part), getattr(self.file, part)
+            for name in (x for x in new if x in old and x not in _MAY_CHANGE):
+                if old[name] != new[name]:
                     raise ValueError(
-                        f"{folder} holds a run with {name} = {stored.get(name)}, not {value}. "
-                        "Resume it with the same settings, or choose another folder."
+                        f"{self.folder} holds a run with {name} = {old[name]}, not {new[name]}. "
+                        "Resume it as it was started, or choose another folder."
                     )
-        elif started or self.model_path.exists():
-            raise FileExistsError(f"{folder} holds a model from elsewhere. Choose another folder.")
-        else:
-            with staged(path, overwrite=True) as draft:
-                draft.write_text(json.dumps(identity, indent=2) + "\n")
+        checkpoints.restore_checkpoint(self.folder / "checkpoints", self._state)
+        checksums = stored.model_checksums
+        if checksums is None:
+            checksums = [_checksum(self.model_path)] if self._model_equals(net) else []
+        self._check_model(checksums)
+        step = int(self._state["step"])
+        history = [figures for figures in stored.history if figures["step"] <= step]
+        kept = stored.kept_epoch if self.model_path.exists() else None
+        self.file = replace(self.file, history=history, kept_epoch=kept, model_checksums=checksums)
+        self.file.start = self.file.start or stored.start
+        self.file.best_threshold = stored.best_threshold
+
+    def _model_equals(self, net: Detector) -> bool:
+        try:
+            theirs = load_model(self.model_path).get_weights()
+        except (OSError, ValueError):
+            return False
+        ours = net.get_weights()
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+    def _check_model(self, checksums: list[str]) -> None:
+        if self.model_path.exists() and _checksum(self.model_path) not in checksums:
+            raise FileExistsError(
+                f"{self.model_path} is not the model that this run last wrote. "
+                "Move it elsewhere, and run again."
+            )
 
     @property
-    def step(self) -> int:
-        """The number of steps behind the latest checkpoint."""
-        return int(self.state["step"])
+    def kept(self) -> dict[str, float] | None:
+        """The figures of the epoch that `model.keras` holds."""
+        return next((x for x in self.file.history if x["epoch"] == self.file.kept_epoch), None)
+
+    def keep(self, net: Detector, epoch: int) -> None:
+        """Writes `model.keras`. `run.json` names it first, so no kill makes it look foreign."""
+        self._check_model(self.file.model_checksums or [])
+        current = [_checksum(self.model_path)] if self.model_path.exists() else []
+        with staged(self.model_path, overwrite=True) as draft:
+            net.save(draft)
+            self.file.kept_epoch, self.file.model_checksums = epoch, [*current, _checksum(draft)]
+            self.file.best_threshold = net.best_threshold
+            self.file.write(self.folder)
+
+    def log(self, figures: dict[str, float]) -> None:
+        """Adds an epoch's figures to `run.json`, and writes them for TensorBoard."""
+        self.file.history.append(figures)
+        self.file.write(self.folder)
+        with self._writer.as_default(int(figures["step"])):
+            for name in figures.keys() - {"epoch", "step"}:
+                tf.summary.scalar(name, figures[name])
+        self._writer.flush()
 
     def save(self, step: int) -> None:
-        """Writes a checkpoint, unless a variable is not finite."""
-        for name, variable in self.state.items():
-            if not np.isfinite(variable.numpy()).all():
-                raise self.diverged(name, step)
-        self.state["step"].assign(step)
-        if self.chief:
-            self._manager.save(step)
+        """Writes a checkpoint."""
+        values = {name: variable.numpy() for name, variable in self._state.items()}
+        values["step"] = np.int64(step)
+        checkpoints.write_checkpoint(self.folder / "checkpoints", values)
 
-    def diverged(self, what: str, step: int) -> FloatingPointError:
-        """The error for a value that is not finite."""
-        kept = f"The checkpoint of step {self.step} is kept." if self.step else "Nothing is saved."
-        return FloatingPointError(
-            f"{what} is not finite at step {step}. {kept} Run again with a lower learning rate."
-        )
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        """Writes scalars for TensorBoard."""
-        if self.chief:
-            with self._writer.as_default(step):
-                for name, value in figures.items():
-                    tf.summary.scalar(name, value)
-            self._writer.flush()
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -4,32 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, image_sides
-from tf_anchors.graph import Size, TensorLike, op, require
+from tf_anchors.graph import Size, TensorLike, op
 from tf_anchors.models.ssd import vgg
 from tf_anchors.models.ssd.params import SSDParams, checked_levels
 
 
 class Geometry:
-    """The `levels` and `blocks` that checked parameters describe."""
+    """Checked `params`, and the `levels` and `blocks` that they describe."""
 
     def __init__(self, params: SSDParams) -> None:
-        self.levels = checked_levels(params)
+        self.params, self.levels = params, checked_levels(params)
         self.blocks = vgg.blocks_for(params.topology, params.feat_layers)
         self._names = list(params.feat_layers)
         self._own = self._derive(image_sides(params.img_shape))
-
-    def large_enough(self, value: Any, sides: Sequence[Size]) -> Any:
-        """Returns `value` once an image with these sides is seen to be large enough."""
-        least = vgg.smallest_side(self.blocks)
-        message = f"The image is {{}} x {{}}, and this net needs at least {least} px on each side."
-        if not all(isinstance(side, int) for side in sides):
-            return require(value, tf.minimum(*sides) >= least, message, *sides)
-        if min(sides) < least:
-            raise ValueError(message.format(*sides))
-        return value
 
     @op
     def grid(self, img_shape: TensorLike = None) -> AnchorGrid:
@@ -37,7 +26,7 @@ class Geometry:
         return self._own if img_shape is None else self._derive(image_sides(img_shape))
 
     def _derive(self, sides: Sequence[Size]) -> AnchorGrid:
-        sides = image_sides(self.large_enough(sides, sides))
+        sides = image_sides(vgg.large_enough(self.blocks, sides, sides))
         rows, columns = (vgg.output_sides(self.blocks, side) for side in sides)
         return self.grid_on([(rows[name], columns[name]) for name in self._names], sides)
 

@@ -12,8 +12,9 @@ from tf_anchors.anchors.levels import AnchorLevel, Stride, positive_numbers
 from tf_anchors.anchors.ssd import ssd_levels
 from tf_anchors.anchors.storage import load_anchors
 from tf_anchors.files import PathLike
-from tf_anchors.models.preprocessing import PREPROCESSING
+from tf_anchors.models.design import check_width
 
+_PREPROCESSING = ["ssd_tensorflow", "imagenet"]
 _PER_LEVEL = ("feat_shapes", "anchor_sizes", "anchor_ratios", "anchor_steps", "normalizations")
 
 
@@ -60,6 +61,20 @@ class SSDParams(NamedTuple):
         grid = load_anchors(path)
         return self._replace(anchor_levels=grid.levels, img_shape=grid.img_shape)
 
+    def adapted(
+        self,
+        class_names: Sequence[str],
+        img_shape: tuple[int, int] | None,
+        levels: Sequence[AnchorLevel] | None,
+    ) -> "SSDParams":
+        """These parameters for other classes and, where given, another size and other anchors."""
+        return self._replace(
+            num_classes=len(class_names) + 1,
+            class_names=list(class_names),
+            img_shape=img_shape or self.img_shape,
+            anchor_levels=levels or self.anchor_levels,
+        )
+
 
 def checked_levels(params: SSDParams) -> tuple[AnchorLevel, ...]:
     """Checks the parameters, and returns their anchor levels."""
@@ -79,10 +94,10 @@ def checked_levels(params: SSDParams) -> tuple[AnchorLevel, ...]:
             )
     if len(positive_numbers("prior_scaling", params.prior_scaling)) != 4:
         raise ValueError(f"prior_scaling must hold 4 numbers, not {params.prior_scaling}.")
-    positive_numbers("width", [params.width])
-    if params.preprocessing not in PREPROCESSING:
+    check_width(params.width)
+    if params.preprocessing not in _PREPROCESSING:
         raise ValueError(
-            f"preprocessing must be one of {list(PREPROCESSING)}, not {params.preprocessing!r}."
+            f"preprocessing must be one of {_PREPROCESSING}, not {params.preprocessing!r}."
         )
     _check_classes(params.num_classes, params.class_names)
     if params.anchor_levels is not None:

@@ -1,4 +1,4 @@
-"""The layers of SSD-VGG, from one table that also gives their output sizes."""
+"""VGG16 and SSD's extra blocks, from one table that also gives their output sizes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import tensorflow as tf
 
-from tf_anchors.graph import Size
+from tf_anchors.graph import Size, require, shape_of
 
 
 class Step(NamedTuple):
@@ -90,26 +90,15 @@ def smallest_side(blocks: Blocks) -> int:
     return side
 
 
-class L2Normalization(keras.layers.Layer):
-    """Scales each cell to unit length over its channels, then by a learned scale per channel."""
-
-    def __init__(self, scale: float, **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)
-        self.scale = scale
-
-    def build(self, input_shape: Sequence[int | None]) -> None:
-        start = keras.initializers.Constant(self.scale)
-        self.gamma = self.add_weight(
-            name="gamma", shape=input_shape[-1:], initializer=start, autocast=False
-        )
-
-    def call(self, features: tf.Tensor) -> tf.Tensor:
-        # The sum of squares would overflow float16. LiteRT would run `l2_normalize` in eight
-        # bits with a fixed step, which leaves a unit vector of 512 channels only a few levels.
-        features, channels = tf.cast(features, tf.float32), self.gamma.shape[0]
-        power = tf.reduce_mean(features * features, axis=-1, keepdims=True)
-        scaled = features * tf.math.rsqrt(tf.maximum(power, 1e-12 / channels))
-        return scaled * (tf.cast(self.gamma, tf.float32) * channels**-0.5)
+def large_enough(blocks: Blocks, value: Any, sides: Sequence[Size]) -> Any:
+    """Returns `value` once an image with these sides is seen to be large enough."""
+    least = smallest_side(blocks)
+    message = f"The image is {{}} x {{}}, and this net needs at least {least} px on each side."
+    if not all(isinstance(side, int) for side in sides):
+        return require(value, tf.minimum(*sides) >= least, message, *sides)
+    if min(sides) < least:
+        raise ValueError(message.format(*sides))
+    return value
 
 
 class DilatedConv2D(keras.layers.Conv2D):
@@ -127,7 +116,7 @@ class DilatedConv2D(keras.layers.Conv2D):
         return tf.nn.conv2d(taps, tf.reshape(kernel, [1, 1, -1, self.filters]), 1, "VALID")
 
 
-def make_layer(step: Step, width: float, gain: float, dtype: Any) -> keras.layers.Layer:
+def _make_layer(step: Step, width: float, gain: float, dtype: Any) -> keras.layers.Layer:
     """The layer for a step, with `width` times its filters. It does not apply `step.pad`."""
     options = {"name": step.name.replace("/", "_"), "dtype": dtype, "data_format": "channels_last"}
     if not step.filters:
@@ -144,14 +133,55 @@ def make_layer(step: Step, width: float, gain: float, dtype: Any) -> keras.layer
     )
 
 
-def make_head(name: str, filters: int, dtype: Any) -> keras.layers.Layer:
-    """A 3x3 convolution that starts with small outputs."""
-    return keras.layers.Conv2D(
-        filters,
-        3,
-        padding="same",
-        data_format="channels_last",
-        kernel_initializer=keras.initializers.VarianceScaling(0.01),
-        name=name.replace("/", "_"),
-        dtype=dtype,
-    )
+class VGG(keras.Model):
+    """Maps normalised images to the outputs of the blocks in `feat_layers`.
+
+    Args:
+        blocks: From `blocks_for`.
+        feat_layers: The blocks to return.
+        width: Multiplies the number of filters.
+        gain: Multiplies the first layer's random weights, to suit the scale of its input.
+        **kwargs: For `keras.Model`.
+
+    Attributes:
+        by_name: The layers, by their names in SSD-TensorFlow checkpoints.
+    """
+
+    def __init__(
+        self, blocks: Blocks, feat_layers: Sequence[str], width: float, gain: float, **kwargs: Any
+    ) -> None:
+        super().__init__(autocast=False, **kwargs)
+        self.blocks, self.feat_layers = blocks, list(feat_layers)
+        steps = [step for block in blocks.values() for step in block]
+        self.by_name = {
+            step.name: _make_layer(step, width, 1.0 if k else gain, self.dtype_policy)
+            for k, step in enumerate(steps)
+        }
+
+    def build(self, input_shape: Any = None) -> None:
+        channels = 3
+        for layer in self.by_name.values():
+            if hasattr(layer, "filters"):
+                layer.build((None, None, None, channels))
+                channels = layer.filters
+
+    def channels(self, block: str) -> int:
+        """The depth of a block's output."""
+        return self.by_name[self.blocks[block][-1].name].filters
+
+    def end_points(self, inputs: tf.Tensor, dropout: float = 0.0) -> dict[str, tf.Tensor]:
+        """The output of every block, with dropout after blocks 6 and 7."""
+        features, outputs = large_enough(self.blocks, inputs, shape_of(inputs)[1:3]), {}
+        for block, steps in self.blocks.items():
+            for step in steps:
+                if step.pad:
+                    features = tf.pad(features, [[0, 0], *[[step.pad, step.pad]] * 2, [0, 0]])
+                features = self.by_name[step.name](features)
+            outputs[block] = features
+            if dropout and block in ("block6", "block7"):
+                features = tf.nn.dropout(features, dropout)
+        return outputs
+
+    def call(self, inputs: tf.Tensor) -> list[tf.Tensor]:
+        end_points = self.end_points(inputs)
+        return [end_points[block] for block in self.feat_layers]

@@ -4,19 +4,31 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_anchors.extras import optional
-from tf_anchors.files import PathLike
+from tf_anchors.files import PathLike, local_path
+from tf_anchors.models.hub import HubModel, read_tensors, tensor_names
+from tf_anchors.models.ssd.params import SSDParams
 
-IMAGENET_MODEL = "timm/vgg16.tv_in1k"
+IMAGENET = HubModel("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f")
 
 _FIRST = "conv1/conv1_1/weights"
 _TORCH_LAYERS = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
 _log = logging.getLogger(__name__)
+
+
+class Restorable(Protocol):
+    """What this module needs of an `SSDNet`."""
+
+    @property
+    def params(self) -> SSDParams: ...
+
+    @property
+    def named_weights(self) -> dict[str, keras.Variable]: ...
 
 
 class Checkpoint:
@@ -29,7 +41,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = _prefix(Path(path))
+        self.path = _prefix(local_path(path))
         try:
             self._reader = tf.train.load_checkpoint(self.path)
         except (tf.errors.OpError, ValueError, RuntimeError) as error:
@@ -79,7 +91,7 @@ def _is_checkpoint(path: Path) -> bool:
     return path.is_file() and path.suffix in (".index", ".ckpt")
 
 
-def restore(net: Any, path: PathLike, *, reset_classes: bool = False) -> None:
+def restore(net: Restorable, path: PathLike, *, reset_classes: bool = False) -> None:
     """Gives an `SSDNet` the weights of a TF1 checkpoint, all or none. See `SSDNet.restore`."""
     checkpoint, weights = Checkpoint(path), net.named_weights
     if checkpoint.backbone_only:
@@ -108,19 +120,7 @@ def restore(net: Any, path: PathLike, *, reset_classes: bool = False) -> None:
         _log.warning("Skipped the %d class-head variables. They need training.", len(skipped))
 
 
-def transfer(source: Any, net: Any) -> None:
-    """Copies one `SSDNet`'s weights to another, without the heads that mean something else."""
-    shapes_differ = [len(x.sizes) for x in source.levels] != [len(x.sizes) for x in net.levels]
-    skipped = "/conv_cls/" if source.class_names != net.class_names else None
-    skipped = "_box/conv_" if shapes_differ else skipped
-    if skipped:
-        _log.warning("The classes or anchors are new, so their heads start afresh.")
-    weights = source.named_weights.items()
-    values = {name: x.numpy() for name, x in weights if not (skipped and skipped in name)}
-    assign(net, values, "The model")
-
-
-def load_imagenet(net: Any, path: PathLike | None = None) -> None:
+def load_imagenet(net: Restorable, path: PathLike | None = None) -> None:
     """Gives an `SSDNet` the ImageNet weights of VGG16, from conv1 to conv7.
 
     Args:
@@ -133,25 +133,22 @@ def load_imagenet(net: Any, path: PathLike | None = None) -> None:
             "ImageNet weights need preprocessing='imagenet' and width=1, not "
             f"{net.params.preprocessing!r} and {net.params.width}. Or train from scratch."
         )
-    if path is None:
-        hub = optional("huggingface_hub", "train")
-        path = hub.hf_hub_download(IMAGENET_MODEL, "model.safetensors")
-    safetensors = optional("safetensors", "train")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            timm = "pre_logits.fc1.bias" in list(file.keys())
-            dense = (
-                ["pre_logits.fc1", "pre_logits.fc2"] if timm else ["classifier.0", "classifier.3"]
-            )
-            layers = [f"features.{k}" for k in _TORCH_LAYERS] + dense
-            arrays = [file.get_tensor(f"{x}.{kind}") for x in layers for kind in ("weight", "bias")]
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path}: not the weights of VGG16 ({error}).") from None
+    path = path or IMAGENET.download()
+    timm = "pre_logits.fc1.bias" in tensor_names(path)
+    dense = ["pre_logits.fc1", "pre_logits.fc2"] if timm else ["classifier.0", "classifier.3"]
+    layers = [f"features.{k}" for k in _TORCH_LAYERS] + dense
+    keys = [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
+    arrays = list(read_tensors(path, keys, "VGG16").values())
     arrays[-4], arrays[-2] = arrays[-4].reshape(-1, 512, 7, 7), arrays[-2].reshape(4096, -1, 1, 1)
     arrays = [x.transpose(2, 3, 1, 0) if x.ndim == 4 else x for x in arrays]
     convolutions = [f"conv{b}/conv{b}_{k + 1}" for b in range(1, 6) for k in range(2 + (b > 2))]
     names = [f"{layer}/{kind}" for layer in convolutions for kind in ("weights", "biases")]
-    assign(net, dict(zip(names, arrays[:-4], strict=True)) | _subsampled(*arrays[-4:]), path)
+    # Subsampling keeps 9 of fc6's 49 taps and a quarter of fc7's inputs. Unless the rest make up
+    # for them, as in dropout, the image all but vanishes from block 7 and every block after it.
+    top = _subsampled(*arrays[-4:])
+    top["conv6/weights"] = top["conv6/weights"] * (49 / 9)
+    top["conv7/weights"] = top["conv7/weights"] * 4
+    assign(net, dict(zip(names, arrays[:-4], strict=True)) | top, path)
 
 
 def _subsampled(
@@ -166,7 +163,7 @@ def _subsampled(
     }
 
 
-def assign(net: Any, values: Mapping[str, np.ndarray], source: object) -> None:
+def assign(net: Restorable, values: Mapping[str, np.ndarray], source: object) -> None:
     """Sets the weights that the net has, once all their values are seen to fit."""
     weights = net.named_weights
     used = {name: value for name, value in values.items() if name in weights}
