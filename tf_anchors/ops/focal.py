@@ -1,10 +1,16 @@
 """RetinaNet's focal loss, and its form with a quality target."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
-from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph, shape_of
-from tf_anchors.ops.heads import count_positives
+from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph, shape_of
+from tf_anchors.ops.fusion import fused
+from tf_anchors.ops.heads import as_labels, check_labels, count_positives, is_per_level, join_levels
 from tf_anchors.ops.replicas import count_over_replicas
+
+_CERTAIN = 20.0  # from this logit up, a float32 sigmoid is 1 and a softplus is the logit itself
+_ROUNDING = 1e-4  # by which an IoU may pass 1
 
 
 @op
@@ -39,23 +45,98 @@ def focal_loss(
     """
     if not ((alpha is None or 0 <= alpha <= 1) and gamma >= 0):
         raise ValueError(f"alpha ({alpha}) lies in 0 to 1, and gamma ({gamma}) cannot be negative.")
-    logits, labels = as_tensor(logits), as_tensor(labels, tf.int32)
-    quality = tf.ones_like(labels, tf.float32) if quality is None else as_tensor(quality)
-    tensors = logits, labels, tf.stop_gradient(quality)
-    total, positives = run_as_graph(_focal, *tensors, alpha=alpha, gamma=gamma)
+    logits = join_levels(logits) if is_per_level(logits) else as_tensor(logits)
+    labels = as_labels(labels, logits)
+    if quality is not None:
+        quality = tf.stop_gradient(as_tensor(quality))
+        if not quality.shape.is_compatible_with(labels.shape):
+            raise ValueError(f"quality is {quality.shape}. Give it the labels' {labels.shape}.")
+    total, positives = run_as_graph(_focal, logits, labels, quality, alpha=alpha, gamma=gamma)
     return total / count_over_replicas(positives)
 
 
 def _focal(
-    logits: tf.Tensor, labels: tf.Tensor, quality: tf.Tensor, *, alpha: float | None, gamma: float
+    logits: tf.Tensor,
+    labels: tf.Tensor,
+    quality: tf.Tensor | None,
+    *,
+    alpha: float | None,
+    gamma: float,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    classes = shape_of(logits)[-1]
-    own = tf.equal(labels[..., None], tf.range(1, classes + 1))
-    target = tf.where(own, quality[..., None], 0.0)
-    entropy = tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
-    miss = target - tf.sigmoid(logits)
-    focus = tf.square(miss) if gamma == 2 else tf.maximum(tf.abs(miss), 1e-20) ** gamma
-    weight = 1.0 if alpha is None else tf.where(own, alpha, 1 - alpha)
-    by_anchor = tf.reduce_sum(weight * focus * entropy, axis=-1)
-    total = tf.reduce_sum(by_anchor * tf.cast(labels >= 0, tf.float32))
-    return total, count_positives(labels, classes)
+    """The sum of the terms, and the number of positives."""
+    labels = check_labels(labels, logits)
+    positives = count_positives(labels, shape_of(logits)[-1])
+    if quality is None:
+        quality = tf.ones_like(labels, tf.float32)
+    else:
+        quality = tf.where(labels > 0, quality, 0.0)
+        lowest, highest = tf.reduce_min(quality), tf.reduce_max(quality)
+        # A NaN quality comes from a NaN prediction. It is no error, and gives a NaN loss.
+        outside = (lowest < -_ROUNDING) | (highest > 1 + _ROUNDING)
+        message = "quality must lie in 0 to 1, as an IoU does, and a positive's is {}."
+        positives = tf.where(outside, float("nan"), positives)
+        positives = require(positives, ~outside, message, tf.where(highest > 1, highest, lowest))
+
+    # Left to itself, TensorFlow would keep a dozen [B, N, C] tensors for the backward pass.
+    @tf.custom_gradient
+    def total_of(*tensors: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None, None]:
+            return fused(_gradient, *tensors, upstream, alpha=alpha, gamma=gamma), None, None
+
+        return fused(_total, *tensors, alpha=alpha, gamma=gamma), gradient
+
+    return total_of(logits, labels, quality), positives
+
+
+def _total(
+    logits: tf.Tensor, labels: tf.Tensor, quality: tf.Tensor, *, alpha: float | None, gamma: float
+) -> tf.Tensor:
+    weight, target = _weights_and_targets(logits, labels, quality, alpha)
+    score, entropy = _score_and_entropy(logits, target)
+    by_anchor = tf.reduce_sum(weight * _power(score - target, gamma) * entropy, axis=-1)
+    counted = (labels >= 0) | tf.math.is_nan(by_anchor)  # a NaN logit shows even where ignored
+    return tf.reduce_sum(tf.where(counted, by_anchor, 0.0))
+
+
+def _gradient(
+    logits: tf.Tensor,
+    labels: tf.Tensor,
+    quality: tf.Tensor,
+    upstream: tf.Tensor,
+    *,
+    alpha: float | None,
+    gamma: float,
+) -> tf.Tensor:
+    """The product rule. The entropy's slope is the miss, and the score's `score * (1 - score)`."""
+    weight, target = _weights_and_targets(logits, labels, quality, alpha)
+    score, entropy = _score_and_entropy(logits, target)
+    miss = score - target
+    focus_slope = gamma * miss * _power(miss, gamma - 2) * score * (1 - score)
+    slope = _power(miss, gamma) * miss + focus_slope * entropy
+    return (upstream * tf.cast(labels >= 0, tf.float32))[..., None] * weight * slope
+
+
+# XLA's vectorised sums on a CPU take arithmetic only, so what follows uses no `tf.where`.
+
+
+def _weights_and_targets(
+    logits: tf.Tensor, labels: tf.Tensor, quality: tf.Tensor, alpha: float | None
+) -> tuple[tf.Tensor | float, tf.Tensor]:
+    classes = tf.cast(tf.range(shape_of(logits)[-1]) + 1, tf.float32)
+    own = tf.nn.relu(1 - tf.abs(tf.cast(labels, tf.float32)[..., None] - classes))  # one-hot
+    weight = 1.0 if alpha is None else (1 - alpha) + (2 * alpha - 1) * own
+    return weight, own * quality[..., None]
+
+
+def _score_and_entropy(logits: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The sigmoid and its cross-entropy, in forms that cannot overflow."""
+    odds = tf.exp(tf.minimum(logits, _CERTAIN))
+    softplus = tf.maximum(tf.math.log1p(odds), logits)
+    return odds / (1 + odds), softplus - target * logits
+
+
+def _power(miss: tf.Tensor, exponent: float) -> tf.Tensor | float:
+    """`|miss| ** exponent`, which stays finite at 0 for exponents down to -2."""
+    if exponent in (0, 2):
+        return miss * miss if exponent else 1.0
+    return tf.exp(exponent * tf.math.log(tf.maximum(tf.abs(miss), 1e-15)))

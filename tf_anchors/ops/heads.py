@@ -6,11 +6,16 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_anchors.graph import Size, TensorLike, as_tensor, require, shape_of
+from tf_anchors.matching.assignment import IGNORED, INVALID
 from tf_anchors.ops.boxes import from_centres
 
 _MISFIT = (
     "The heads do not fit the anchors: logits is {}, deltas is {} and there are {} anchors. "
     "Give [B, N, C] and [B, N, 4], and build the anchors for the size of image that the net saw."
+)
+_LABEL_MISFIT = (
+    "The logits do not fit the labels: logits is {} and labels is {}. Give [B, N, C] and [B, N], "
+    "with a label for each anchor."
 )
 
 
@@ -87,16 +92,38 @@ def count_positives(labels: tf.Tensor, classes: Size) -> tf.Tensor:
     the count is then NaN, and so are a loss that is divided by it and that loss's gradients.
     """
     lowest, highest = tf.reduce_min(labels), tf.reduce_max(labels)
-    sound = (lowest >= -1) & (highest <= classes)
+    sound = (lowest >= IGNORED) & (highest <= classes)
     count = tf.where(sound, tf.reduce_sum(tf.cast(labels > 0, tf.float32)), float("nan"))
+    count = require(
+        count,
+        tf.not_equal(highest, INVALID),
+        "These targets were matched under XLA from a bad box or label. Call check_objects on the "
+        "batch to see which.",
+    )
     return require(
         count,
-        sound,
-        "A label is {} but the logits have columns for classes 1 to {}. Label 0 is background "
-        "and -1 is ignored. Give the net more classes, or renumber the labels.",
-        tf.where(lowest < -1, lowest, highest),
+        sound | tf.equal(highest, INVALID),
+        "A label is {} but the logits have {} classes in their columns. Label 0 is background and "
+        "-1 is ignored. Give the net more classes, or renumber the labels.",
+        tf.where(lowest < IGNORED, lowest, highest),
         classes,
     )
+
+
+def as_labels(labels: TensorLike, logits: tf.Tensor) -> tf.Tensor:
+    """Int32 `[..., N]` labels whose static shape fits `[..., N, C]` logits."""
+    labels = as_tensor(labels, tf.int32)
+    if not labels.shape.is_compatible_with(logits.shape[:-1]):
+        raise ValueError(_LABEL_MISFIT.format(logits.shape, labels.shape))
+    return labels
+
+
+def check_labels(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Returns `labels`, after the same check at run time if the shapes are not static."""
+    if labels.shape.is_fully_defined() and logits.shape[:-1].is_fully_defined():
+        return labels
+    fits = tf.reduce_all(tf.equal(tf.shape(labels), tf.shape(logits)[:-1]))
+    return require(labels, fits, _LABEL_MISFIT, tf.shape(logits), tf.shape(labels))
 
 
 def objectness(logits: tf.Tensor) -> tf.Tensor:
