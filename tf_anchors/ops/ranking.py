@@ -1,8 +1,8 @@
-"""Picks the highest values of each row without sorting the row."""
+"""Picks values from each row of a batch: the highest without sorting, or those at given places."""
 
 import tensorflow as tf
 
-from tf_anchors.graph import TensorLike, shape_of, under_xla
+from tf_anchors.graph import TensorLike, outside_xla, shape_of, under_xla
 
 
 def highest_mask(values: tf.Tensor, eligible: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
@@ -22,11 +22,12 @@ def highest_mask(values: tf.Tensor, eligible: tf.Tensor, counts: tf.Tensor) -> t
     keys = tf.where(eligible, tf.bitcast(tf.abs(values), tf.int32), -1)
     if under_xla():
         return _by_bisection(keys, counts[:, None]) & eligible
-    most = tf.minimum(tf.nn.relu(tf.reduce_max(counts)), shape_of(keys)[1])
+    most = tf.minimum(tf.maximum(tf.reduce_max(outside_xla(counts)), 0), shape_of(keys)[1])
     top = tf.math.top_k(keys, most)
-    cells = tf.where((tf.range(most) < counts[:, None]) & (top.values >= 0))
-    places = tf.stack([tf.cast(cells[:, 0], tf.int32), tf.gather_nd(top.indices, cells)], axis=1)
-    return tf.scatter_nd(places, tf.ones_like(places[:, 0], tf.bool), tf.shape(keys))
+    wanted = tf.cast(tf.range(most) < counts[:, None], tf.float32)  # GPUs cannot scatter bools
+    images = tf.broadcast_to(tf.range(shape_of(keys)[0])[:, None], tf.shape(top.indices))
+    marks = tf.scatter_nd(tf.stack([images, top.indices], axis=-1), wanted, tf.shape(keys))
+    return (marks > 0) & eligible
 
 
 def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -56,13 +57,20 @@ def random_ranks(shape: TensorLike, seed: TensorLike) -> tf.Tensor:
 
 def _by_bisection(keys: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     """Finds each row's cut one bit at a time, since XLA's `top_k` needs a constant `k`."""
+    wanted = tf.cast(counts, tf.float32)
 
     def tally(mask: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(mask, tf.int32), axis=1, keepdims=True)
+        return tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True)  # faster than ints
 
-    def refine(bit: tf.Tensor, cut: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return bit // 2, tf.where(tally(keys >= cut + bit) >= counts, cut + bit, cut)
+    def too_many(bit: tf.Tensor, _: tf.Tensor, reaching: tf.Tensor) -> tf.Tensor:
+        return (bit > 0) & tf.reduce_any(reaching > wanted)
 
-    _, cut = tf.while_loop(lambda bit, _: bit > 0, refine, (2**30, tf.zeros_like(counts)))
-    above, level = keys > cut, tf.equal(keys, cut)
-    return above | (level & (tf.cumsum(tf.cast(level, tf.int32), 1) <= counts - tally(above)))
+    def raise_cut(bit: tf.Tensor, cut: tf.Tensor, reaching: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        found = tally(keys >= cut + bit)
+        enough = found >= wanted
+        return bit // 2, tf.where(enough, cut + bit, cut), tf.where(enough, found, reaching)
+
+    start = tf.constant(2**30), tf.zeros_like(counts), tally(keys >= 0)
+    _, cut, _ = tf.while_loop(too_many, raise_cut, start)
+    above, tied = keys > cut, tf.equal(keys, cut)
+    return above | (tied & (tf.cumsum(tf.cast(tied, tf.float32), 1) <= wanted - tally(above)))

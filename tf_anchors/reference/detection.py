@@ -32,10 +32,7 @@ def detect(
 ) -> Detections:
     """Detections from `[B, N, C]` or `[N, C]` logits."""
     with np.errstate(all="ignore"):
-        if activation == "softmax":
-            scores = np.exp(log_softmax(logits))[..., 1:]
-        else:
-            scores = 1 / (1 + np.exp(-np.asarray(logits, float)))
+        scores = _class_scores(logits, activation)
         # From here there is a box per class: [..., N, classes, 4].
         deltas, classes = as_array(deltas), scores.shape[-1]
         deltas = deltas[..., -classes:, :] if deltas.ndim > scores.ndim else deltas[..., None, :]
@@ -46,6 +43,18 @@ def detect(
         scores = scores * (np.arange(classes) == scores.argmax(axis=-1, keepdims=True))
     wanted = (scores > np.float32(score_threshold)) & (_sides_in_image(boxes).min(axis=-1) > 0)
     return _suppress(scores * wanted, boxes, iou_threshold, max_detections, class_agnostic)
+
+
+def decode_heads(
+    logits: Any,
+    deltas: Any,
+    anchors: Any,
+    *,
+    activation: str = "softmax",
+    scaling: Sequence[float] = SCALING,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Boxes `[..., N, 4]` and scores `[..., N, classes]`."""
+    return decode_boxes(deltas, anchors, scaling=scaling), _class_scores(logits, activation)
 
 
 def propose(
@@ -68,6 +77,12 @@ def propose(
     scores = scores * ((rank < pre_nms) & (shorter > max(min_size - 1e-3, 0)))
     boxes = boxes.clip(0, 1)
     return _suppress(scores[..., None], boxes[..., None, :], iou_threshold, post_nms, False)
+
+
+def _class_scores(logits: Any, activation: str) -> np.ndarray:
+    if activation == "softmax":
+        return np.exp(log_softmax(logits))[..., 1:]
+    return np.exp(-np.logaddexp(0, -np.asarray(logits, float)))
 
 
 def _sides_in_image(boxes: np.ndarray) -> np.ndarray:

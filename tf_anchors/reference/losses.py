@@ -104,3 +104,14 @@ def rpn_log_scores(logits: Any) -> np.ndarray:
     if logits.shape[-1] == 1:
         logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
     return log_softmax(logits)
+
+
+def rpn_loss(logits: Any, deltas: Any, targets: Any, *, beta: float = 1 / 9) -> Losses:
+    """Two scalars from `[..., N, 1]` or `[..., N, 2]` logits and `[..., N, 4]` deltas."""
+    log_scores, labels = rpn_log_scores(logits), np.asarray(targets[0])
+    entropy = -log_scores[labels > 0][:, 1].sum() - log_scores[labels == 0][:, 0].sum()
+    errors = abs(np.subtract(deltas, targets[1], dtype=float))[labels > 0]
+    near, far = errors[errors < beta], errors[errors >= beta]
+    smooth_l1 = (near**2 / (2 * beta)).sum() + (far - beta / 2).sum()
+    sampled = max(1, (labels >= 0).sum())
+    return Losses(entropy / sampled, smooth_l1 / sampled)
