@@ -48,6 +48,8 @@ class PyramidHead(keras.Model):
         self.top_down = [self._block(self.channels) for _ in range(maps - 1)]
         self.halve = [self._block(self.channels, stride=2) for _ in range(levels - 1)]
         self.bottom_up = [self._block(self.channels) for _ in range(levels - 1)]
+        # A coarse level has few cells, so one more layer there costs little and widens its view.
+        self.towers = [self._block(self.channels) for _ in range(levels - 1)]
         odds = math.log(_FIRST_SCORE / (1 - _FIRST_SCORE))
         scores = [0.0] * self.background + [odds] * self.classes
         self.class_predictors = [self._predictor(scores * n) for n in self.anchors_per_cell]
@@ -86,6 +88,7 @@ class PyramidHead(keras.Model):
                 # An unpadded backbone's maps shrink by a little more than half.
                 fine = _resized(fine, levels[k + 1], training)
                 levels[k + 1] = block(levels[k + 1] + fine, training=training)
+        levels[1:] = [f(x, training=training) for f, x in zip(self.towers, levels[1:], strict=True)]
         logits = [layer(x) for layer, x in zip(self.class_predictors, levels, strict=True)]
         deltas = [layer(x) for layer, x in zip(self.box_predictors, levels, strict=True)]
         return logits, deltas

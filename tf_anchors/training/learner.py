@@ -48,11 +48,12 @@ class Learner:
         state |= {f"dropout/{k}": x for k, x in enumerate(_random_states(self.net))}
         self.state = {name: variable.value for name, variable in state.items()}
         self.state["step"] = tf.Variable(0, dtype=tf.int64)
-        self._step = tf.function(self._on_all_replicas, autograph=False)
 
-    def step(self, batch: Any) -> np.ndarray:
-        """Trains on one batch of `Pipeline.batches`, and returns its `FIGURES`."""
-        return self._step(batch).numpy()
+    def steps(self, batches: Any) -> Iterator[np.ndarray]:
+        """Trains on each of the distributed `Pipeline.batches`, and yields its `FIGURES`."""
+        step = tf.function(self._on_all_replicas, [batches.element_spec], autograph=False)
+        for batch in batches:
+            yield step(batch).numpy()
 
     @contextmanager
     def _as_planned(self) -> Iterator[None]:

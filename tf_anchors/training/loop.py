@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -81,7 +80,7 @@ class Loop:
                 plan.epochs, start=step, plain_epochs=plain, context=context
             )
 
-        stream = iter(self.strategy.distribute_datasets_from_function(batches))
+        stream = self.learner.steps(self.strategy.distribute_datasets_from_function(batches))
         for epoch in range(step // self.pipeline.steps + 1, plan.epochs + 1):
             if self._out_of_patience():
                 _log.info("Stopping: %d epochs brought no better AP.", plan.patience)
@@ -96,12 +95,12 @@ class Loop:
             _log.info("epoch %d/%d: %s", epoch, plan.epochs, ", ".join(shown))
             yield figures
 
-    def _epoch(self, epoch: int, stream: Iterator[Any]) -> Figures:
+    def _epoch(self, epoch: int, stream: Iterator[np.ndarray]) -> Figures:
         end, began, losses = self._end_of(epoch), time.perf_counter(), []
         steps, title = range(int(self.saved) + 1, end + 1), f"epoch {epoch}/{self.plan.epochs}"
         bar = progress_bar(steps, shown=self.progress, desc=title, leave=False)
         for step in bar:
-            losses.append(self.learner.step(next(stream)))
+            losses.append(next(stream))
             if not np.isfinite(losses[-1]).all():
                 raise self._diverged("The loss", step)
             bar.set_postfix_str(f"loss {losses[-1][0]:.3f}", refresh=False)

@@ -78,6 +78,7 @@ class Optimizer(keras.optimizers.Optimizer):
         )
 
 
+@tf.function(autograph=False)  # kernels of one shape share a trace
 def orthogonalised(kernel: tf.Tensor) -> tf.Tensor:
     """The kernel, as a matrix with a column per filter, with equal singular values and RMS near 1.
 
