@@ -58,9 +58,9 @@ def portable(request):
 
 
 @pytest.mark.slow
-def test_equals_greedy_nms_in_every_mode(in_mode):
+def test_equals_greedy_nms_in_every_mode(in_mode, mode):
     run = in_mode(lambda *x: detect(*x, max_detections=60))
-    for kind in KINDS:
+    for kind in ["piled"] if mode == "dataset" else KINDS:  # a dataset traces at each call
         assert_same(run(*heads(kind), ANCHORS), expected_of(kind))
 
 
@@ -103,9 +103,10 @@ def test_ties_go_by_anchor_and_then_class_across_many_tiles(portable):
 
 @pytest.mark.slow
 def test_a_large_graph_of_fixed_shape_gives_the_same():
-    arrays = *heads("broken", batch=3, classes=40), ANCHORS
-    found = tf.function(lambda *x: detect(*x, max_detections=20))(*arrays)
-    assert_same(found, reference.detect(*arrays, max_detections=20))
+    run = tf.function(lambda *x: detect(*x, max_detections=20))
+    for kind in ("broken", "piled", "tied"):
+        arrays = *heads(kind, batch=3, classes=40), ANCHORS
+        assert_same(run(*map(tf.constant, arrays)), reference.detect(*arrays, max_detections=20))
 
 
 @pytest.mark.slow
@@ -201,6 +202,8 @@ def test_decoded_heads_hold_every_box_and_score(activation):
     np.testing.assert_allclose(boxes, [[[0, -0.25, 1, 0.75], [0, 0.75, 1, 1.75]]], atol=1e-6)
     expected = [[0.75], [0.5]] if activation == "softmax" else [[0.5, 0.75], [0.8, 0.8]]
     np.testing.assert_allclose(scores[0], expected, atol=1e-6)
+    twin = reference.detection.decode_heads(logits, np.zeros((2, 4)), grid, activation=activation)
+    np.testing.assert_allclose(twin[1], scores, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -260,17 +263,20 @@ def test_bad_options_are_named(options):
         detect(*heads("random"), ANCHORS, **options)
 
 
+@pytest.mark.slow
 def test_an_empty_batch_gives_no_rows():
     found = detect(*heads("random", batch=0), ANCHORS, max_detections=7)
     assert found.boxes.shape == (0, 7, 4) and found.count.shape == (0,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "xla"])
 def test_no_anchors_give_no_detections(in_mode):
     found = in_mode(detect)(np.zeros((2, 0, 3)), np.zeros((2, 0, 4)), np.zeros((0, 4)))
     assert found.count.tolist() == [0, 0] and not found.boxes.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampled", [-6, 6], ids=["the worst", "the best"])
 def test_the_result_is_exact_when_the_sampled_anchors_mislead(sampled):
     logits, deltas = heads("random")

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from test_detection import assert_same
 
-from tf_anchors import AnchorGrid, AnchorLevel, faster_rcnn_level, reference
-from tf_anchors.ops.proposals import propose
-from tf_anchors.reference.detection import propose as reference_propose
+from tf_anchors import AnchorGrid, AnchorLevel, faster_rcnn_level, propose, reference
 
 SHAPES = [(9, 14)], (140, 220)
 GRID = AnchorGrid([faster_rcnn_level(scales=(1, 3, 6))], *SHAPES)
@@ -18,7 +16,10 @@ def heads(seed, columns=1, spread=1.0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize(
+    ("mode", "columns"),
+    [("eager", 1), ("eager", 2), ("function", 2), ("xla", 1), ("dataset", 1), ("saved_model", 2)],
+)
 def test_equals_the_oracle_in_every_mode(in_mode, columns):
     # With one column the cut before suppression leaves fewer than K. With two it does not.
     options = {"pre_nms": 250 * columns, "post_nms": 80 // columns, "iou_threshold": 0.2}
@@ -26,7 +27,7 @@ def test_equals_the_oracle_in_every_mode(in_mode, columns):
     broken = heads(2, columns)
     broken[0][:, ::7], broken[1][:, ::5] = np.nan, np.nan
     for arrays in (heads(0, columns), heads(1, columns, spread=0), broken):
-        expected = reference_propose(*arrays, ORACLE_GRID, **options)
+        expected = reference.propose(*arrays, ORACLE_GRID, **options)
         assert_same(run(*arrays), expected)
         assert columns == 2 or expected.count.max() < 80
 

@@ -8,20 +8,18 @@ import tensorflow as tf
 
 from tf_anchors.graph import under_xla
 
-_WORTH_COMPILING = 1_000_000  # elements
+_LARGE = 1_000_000  # elements
 
 _Result = TypeVar("_Result")
 
 
-def will_fuse(tensor: tf.Tensor) -> bool:
-    """Whether `fused` runs its function under XLA, given this as the first tensor.
+def _worth_compiling(tensor: tf.Tensor) -> bool:
+    """Whether a pass over this tensor should be compiled.
 
     XLA compiles once per shape, so the shape must be fixed by the trace, and large enough to repay
     that. It has no compiler for plug-in GPUs, such as Apple's.
     """
-    if under_xla():
-        return True
-    large = tf.inside_function() and (tensor.shape.num_elements() or 0) >= _WORTH_COMPILING
+    large = tf.inside_function() and (tensor.shape.num_elements() or 0) >= _LARGE
     plug_in = tf.config.list_physical_devices("GPU") and not tf.test.is_built_with_gpu_support()
     return large and tf.test.is_built_with_xla() and not plug_in
 
@@ -33,6 +31,6 @@ def fused(function: Callable[..., _Result], *tensors: tf.Tensor, **options: Hash
     longer than the arithmetic. The function must make no checks, since XLA would drop them.
     """
     bound = partial(function, **options)
-    if under_xla() or not will_fuse(tensors[0]):
+    if under_xla() or not _worth_compiling(tensors[0]):
         return bound(*tensors)
     return tf.function(bound, jit_compile=True, autograph=False)(*tensors)

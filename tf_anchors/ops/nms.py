@@ -9,10 +9,18 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_anchors.graph import TensorLike, repeat_while, shape_of, true_positions, under_xla
-from tf_anchors.ops.candidates import Shortlist
+from tf_anchors.graph import (
+    TensorLike,
+    outside_xla,
+    repeat_while,
+    shape_of,
+    true_positions,
+    under_xla,
+)
+from tf_anchors.ops.candidates import Screen, best_candidates, screen_anchors
+from tf_anchors.ops.fusion import fused
 from tf_anchors.ops.ranking import take_padded
-from tf_anchors.ops.scoring import Candidates, Decoder, Scoring, Survivors
+from tf_anchors.ops.scoring import Candidates, Decoder, Scoring, Survivors, enough_candidates
 from tf_anchors.ops.tiles import Queue, suppress_in_tiles
 
 MAX_DETECTIONS = 100_000
@@ -56,7 +64,7 @@ class Suppression:
                 queue, decode, overlap, keep=self.keep, by_class=by_class, limit=self.limit
             )
         else:
-            found = self._with_kernel(Shortlist(logits, floor, self.scoring), decode, overlap)
+            found = self._with_kernel(logits, decode, floor, outside_xla(overlap))
         real, shape = found.scores > 0, [logits.shape[0], self.keep]
         boxes = tf.where(real[..., None], tf.clip_by_value(found.boxes, 0, 1), 0.0)
         return Detections(
@@ -66,31 +74,35 @@ class Suppression:
             tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
         )
 
-    def _with_kernel(self, shortlist: Shortlist, decode: Decoder, overlap: tf.Tensor) -> Survivors:
+    def _with_kernel(
+        self, logits: tf.Tensor, decode: Decoder, floor: tf.Tensor, overlap: tf.Tensor
+    ) -> Survivors:
         """Suppresses the best few candidates, and more for an image that has fewer than K left."""
-        limit = self.limit
+        scoring, limit, few = self.scoring, self.limit, enough_candidates(self.keep)
+        first_screen = fused(screen_anchors, logits, floor, most=few, scoring=scoring)
 
-        def attempt(most: tf.Tensor, images: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            best, complete = shortlist.best(most, images)
+        def attempt(most: tf.Tensor, screen: Screen) -> tuple[tf.Tensor, Survivors]:
+            """Which images need more candidates, and the survivors so far."""
+            best, all_fit = best_candidates(logits, screen, most, scoring)
+            complete = all_fit & (screen.level <= floor)
             if limit is not None:
                 best = Candidates(*(field[:, :limit] for field in best))
                 complete |= tf.math.count_nonzero(best.scores, axis=1, dtype=tf.int32) >= limit
             boxes, scores = decode(best)
-            apart = None if self.scoring.class_agnostic else best.labels
+            apart = None if scoring.class_agnostic else best.labels
             scores, places = suppress_sorted(scores, boxes, apart, overlap, self.keep)
-            short = images & ~complete & (scores[:, -1] <= 0)
-            boxes, labels = take_padded(boxes, places), take_padded(best.labels, places)
-            return most * _GROWTH, short, boxes, scores, labels
+            found = Survivors(take_padded(boxes, places), scores, take_padded(best.labels, places))
+            return ~complete & (scores[:, -1] <= 0), found
 
-        def retry(most: tf.Tensor, short: tf.Tensor, *old: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            most, still, *new = attempt(most, short)
+        def retry(most: tf.Tensor, short: tf.Tensor, old: Survivors) -> tuple:
+            most *= _GROWTH
+            screen = screen_anchors(logits, floor, first_screen.margins, most=most, scoring=scoring)
+            still, new = attempt(most, screen._replace(passing=screen.passing & short[:, None]))
             masks = short[:, None, None], short[:, None], short[:, None]
-            return most, still, *map(tf.where, masks, new, old)
+            return most, short & still, Survivors(*map(tf.where, masks, new, old))
 
-        everyone = tf.ones(shape_of(shortlist.logits)[:1], tf.bool)
-        first = attempt(tf.constant(self.keep * 3 // 2 + 20), everyone)
-        last = repeat_while(lambda _, short, *__: tf.reduce_any(short), retry, first)
-        return Survivors(*last[2:])
+        first = tf.constant(few), *attempt(tf.constant(few), first_screen)
+        return repeat_while(lambda _, short, __: tf.reduce_any(short), retry, first)[2]
 
 
 def checked_count(name: str, count: int) -> int:

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tf_anchors.graph import Size, shape_of, under_xla
-from tf_anchors.ops.fusion import fused
 from tf_anchors.ops.ranking import take
 
 Activation = Literal["softmax", "sigmoid"]
@@ -61,7 +60,7 @@ class Scoring:
         """`[...]` values whose sigmoid none of an anchor's scores exceeds."""
         if self.activation == "sigmoid":
             return tf.reduce_max(logits, axis=-1)
-        return fused(_lead_over_background, logits)
+        return _best_class_logit(logits) - logits[..., 0]
 
     def by_anchor(self, logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], ClassScores]]:
         """Each anchor's best score `[B, N]`, and a function that scores `[B, R]` anchors in full.
@@ -98,8 +97,9 @@ def _best_class_logit(logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_max(logits + tf.one_hot(0, shape_of(logits)[-1], _LOWEST_LOGIT, 0.0), axis=-1)
 
 
-def _lead_over_background(logits: tf.Tensor) -> tf.Tensor:
-    return _best_class_logit(logits) - logits[..., 0]
+def enough_candidates(keep: int) -> int:
+    """How many candidates to try first: mostly enough for `keep` of them to survive."""
+    return keep * 3 // 2 + 20
 
 
 def above(scores: tf.Tensor, floor: tf.Tensor | float) -> tf.Tensor:

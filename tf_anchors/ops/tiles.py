@@ -16,7 +16,14 @@ import tensorflow as tf
 from tf_anchors.graph import TensorLike, shape_of, under_xla
 from tf_anchors.matching.geometry import corners, iou
 from tf_anchors.ops.ranking import take
-from tf_anchors.ops.scoring import Candidates, ClassScores, Decoder, Survivors, above
+from tf_anchors.ops.scoring import (
+    Candidates,
+    ClassScores,
+    Decoder,
+    Survivors,
+    above,
+    enough_candidates,
+)
 
 # A round compares T x (K + T) pairs. XLA does that in one pass, and LiteRT and ONNX in twenty.
 _LARGEST_XLA_TILE = 400
@@ -38,7 +45,7 @@ class Queue:
         best: `[B, N]`, each anchor's best score.
         scores_of: Scores `[B, R]` anchors in full.
         floor: A scalar.
-        keep: K, which sets the size of a tile: enough, mostly, for K to survive the first.
+        keep: K, which sets the size of a tile.
     """
 
     def __init__(
@@ -49,7 +56,8 @@ class Queue:
         keep: int,
     ) -> None:
         self.scores_of, self.floor = scores_of, floor
-        self.size = min(keep * 3 // 2 + 20, _LARGEST_XLA_TILE if under_xla() else _LARGEST_TILE)
+        largest = _LARGEST_XLA_TILE if under_xla() else _LARGEST_TILE
+        self.size = min(enough_candidates(keep), largest)
         self.batch, self.count = shape_of(best)
         self.start = Progress(
             _padded(above(best, floor), self.size),  # so that there are always T anchors
