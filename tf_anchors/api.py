@@ -25,7 +25,7 @@ from tf_anchors.ops.boxes import convert_boxes, decode_boxes, encode_boxes, pair
 from tf_anchors.ops.detection import Detections, decode_heads, detect
 from tf_anchors.ops.focal import focal_loss
 from tf_anchors.ops.giou import giou_loss
-from tf_anchors.ops.losses import Losses, multibox_loss
+from tf_anchors.ops.losses import Losses, multibox_loss, rpn_loss
 from tf_anchors.ops.proposals import propose
 from tf_anchors.ops.quality import quality_loss
 from tf_anchors.ops.targets import Targets, assign_targets, encode_targets, sample_targets
@@ -83,6 +83,7 @@ __all__ = [
     "read_dataset",
     "read_for_evaluation",
     "read_splits",
+    "rpn_loss",
     "sample_targets",
     "save_anchors",
     "ssd_level",

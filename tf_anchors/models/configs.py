@@ -12,11 +12,11 @@ from tf_anchors.files import Stored
 from tf_anchors.matching.atss import match_atss
 from tf_anchors.matching.iou import match_iou
 from tf_anchors.models.stages import all_layers
-from tf_anchors.ops.losses import multibox_loss
+from tf_anchors.ops.losses import multibox_loss, rpn_loss
 from tf_anchors.ops.quality import quality_loss
 
 _Net = TypeVar("_Net", bound=keras.Model)
-_OURS = (match_atss, match_iou, multibox_loss, quality_loss)
+_OURS = (match_atss, match_iou, multibox_loss, quality_loss, rpn_loss)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {function.__name__: function for function in _OURS}
 
 

@@ -16,8 +16,8 @@ from .anchors import (
     ssd_size_bounds_to_values,
 )
 from .boxes import convert_boxes, decode_boxes, encode_boxes, pairwise_iou
-from .detection import Detections, detect, propose
-from .losses import Losses, focal_loss, giou_loss, multibox_loss, multibox_loss_gradients
+from .detection import Detections, decode_heads, detect, propose
+from .losses import Losses, focal_loss, giou_loss, multibox_loss, multibox_loss_gradients, rpn_loss
 from .quality import quality_loss
 from .targets import (
     Assignment,
@@ -38,6 +38,7 @@ __all__ = [
     "assign_targets",
     "convert_boxes",
     "decode_boxes",
+    "decode_heads",
     "detect",
     "encode_boxes",
     "encode_targets",
@@ -53,6 +54,7 @@ __all__ = [
     "pairwise_iou",
     "propose",
     "quality_loss",
+    "rpn_loss",
     "sample_targets",
     "ssd_anchor_one_layer",
     "ssd_anchors_all_layers",
