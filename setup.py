@@ -11,10 +11,10 @@ VERSION = re.findall(r'__version__ = "(.*)"', (HERE / "tf_anchors/__init__.py").
 EXTRAS = {
     "images": ["pillow>=10.3", "pyyaml>=6"],
     "plot": ["matplotlib>=3.8"],
-    "train": ["faster-coco-eval>=1.6", "huggingface_hub", "safetensors", "tensorboard", "tqdm"],
+    "train": ["filelock", "huggingface_hub", "safetensors", "tensorboard", "tqdm"],
     "export": ["ai-edge-litert", "onnxruntime", "tf2onnx>=1.17"],
 }
-EXTRAS["train"] += EXTRAS["images"]
+EXTRAS["train"] += EXTRAS["images"] + EXTRAS["plot"]
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
 EXTRAS["dev"] = [
     *EXTRAS["all"],

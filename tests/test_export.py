@@ -1,19 +1,70 @@
 import json
+import resource
+import signal
 import subprocess
 import sys
 
+import cv2
+import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.tools.flatbuffer_utils import opcode_to_name, read_model
 from layouts import encoded, put
-from scenes import tiny_net
 from test_limits import png_that_claims
 
 from tf_anchors import evaluate, export, load_detector, load_image
 from tf_anchors.data.encoded import decode_upright
-from tf_anchors.serving.export import check
-from tf_anchors.serving.runners import as_runner
+from tf_anchors.models.detector import Detector
+from tf_anchors.serving.graphs import run_candidates
+from tf_anchors.serving.onnx import write_onnx
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def own_net():
+    """A user's backbone: a nested model, BatchNorm, depthwise layers, a residual sum and a gate."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    stem = [layers.Conv2D(8, 5, 4, "same"), layers.BatchNormalization(), layers.ReLU(6)]
+    pixels = keras.Input((None, None, 3))
+    x = keras.Sequential([keras.Input((None, None, 3)), *stem])(pixels)
+    y = layers.BatchNormalization()(layers.DepthwiseConv2D(3, padding="same")(x))
+    fine = layers.Add()([x, layers.Conv2D(8, 1)(layers.Activation("hard_swish")(y))])
+    pooled = layers.GlobalAveragePooling2D(keepdims=True)(fine)
+    gated = fine * layers.Conv2D(8, 1, activation="sigmoid")(pooled)
+    both = layers.Concatenate()([layers.MaxPooling2D()(gated), layers.AveragePooling2D(2)(fine)])
+    coarse = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2)(both)
+    fine = fine + layers.Conv2DTranspose(8, 2, 2, use_bias=False)(coarse)
+    net = Detector(keras.Model(pixels, [fine, coarse]), ["a", "b"], (48, 64))
+    rng = np.random.default_rng(0)
+    for weight in net.weights:  # so that BatchNorm does something, and scores differ
+        if weight.name in ("gamma", "moving_variance"):
+            weight.assign(rng.uniform(0.5, 2, weight.shape))
+        elif weight.name == "kernel":
+            weight.assign(rng.normal(0, np.prod(weight.shape[:3]) ** -0.5, weight.shape))
+        elif weight.name != "bias":
+            weight.assign(rng.normal(0, 0.1, weight.shape))
+    return net
+
+
+def litert_ops(path):
+    """Each op of the main graph, with the types of its inputs."""
+    model = read_model(str(path))
+    graph = model.subgraphs[0]
+    return [
+        (opcode_to_name(model, op.opcodeIndex), [graph.tensors[x].type for x in op.inputs])
+        for op in graph.operators
+    ]
+
+
+def assert_every_convolution_is_int8(path, count):
+    types = [inputs for name, inputs in litert_ops(path) if "CONV" in name]
+    assert [inputs.count(schema.TensorType.INT8) for inputs in types] == [2] * count
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +116,7 @@ def test_a_saved_model_can_run_at_each_images_own_size(trained, images, tmp_path
         assert_same(serve(batch), trained[0].detect(batch, resize=False))
 
 
-@pytest.mark.parametrize(("name", "batch"), [("model.tflite", 1), ("model.onnx", 3)])
+@pytest.mark.parametrize(("name", "batch"), [("model.TFLITE", 1), ("model.onnx", 3)])
 def test_other_runtimes_give_the_same_detections(trained, images, tmp_path, name, batch):
     export(trained[0], tmp_path / name)
     detector = load_detector(tmp_path / name)
@@ -75,6 +126,16 @@ def test_other_runtimes_give_the_same_detections(trained, images, tmp_path, name
         outputs, expected = detector.run(some), trained[0].detect(some)
         np.testing.assert_allclose(outputs["scores"], expected.scores, atol=1e-4)
     assert_same(detector.run(images[:batch]), trained[0].detect(images[:batch]))
+    if batch == 1:  # an app that goes by the stated size
+        app = Interpreter(str(tmp_path / name))
+        (stated,) = app.get_input_details()
+        assert stated["shape"].tolist() == [1, 64, 80, 3]
+        assert stated["shape_signature"].tolist() == [1, -1, -1, 3]
+        app.allocate_tensors()
+        app.set_tensor(stated["index"], images[:1, ::2])
+        app.invoke()
+        scores = app.get_tensor(app.get_signature_runner().get_output_details()["scores"]["index"])
+        np.testing.assert_allclose(scores, trained[0].detect(images[:1, ::2]).scores, atol=1e-4)
 
 
 def test_int8_has_8_bit_convolutions_but_fine_scores_and_is_nearly_as_good(
@@ -82,42 +143,82 @@ def test_int8_has_8_bit_convolutions_but_fine_scores_and_is_nearly_as_good(
 ):
     path, net = tmp_path / "int8.tflite", trained[0]
     export(net, path, int8=True, images=[x.load() for x in shapes.records[:30]])
-    tensors = Interpreter(str(path)).get_tensor_details()
-    assert sum(x["dtype"] == np.int8 and x["shape"][1:3].tolist() == [3, 3] for x in tensors) == 17
+    assert_every_convolution_is_int8(path, 19)
     steps = load_detector(path)(shapes.records[0].load()).scores * 256
     assert abs(steps - steps.round()).mean() > 0.1
     assert evaluate(path, shapes).ap50 > evaluate(net, shapes).ap50 - 0.03
 
 
-@pytest.mark.parametrize("fault", ["weights", "boxes", "labels"])
-def test_the_check_notices_a_model_that_differs(trained, images, fault):
-    source = as_runner(trained[0])
-    spoil = {"boxes": lambda x: x[..., ::-1], "labels": lambda x: x % 3 + 1}
+def test_without_nms_opencv_runs_a_users_own_net(own_net, images, tmp_path):
+    path, image = tmp_path / "plain.onnx", images[0, :48, :64].copy()
+    export(own_net, path, nms=False)
+    kinds = {node.op_type for node in onnx.load(path).graph.node}
+    assert not kinds & {"Loop", "If", "Shape", "NonMaxSuppression", "BatchNormalization"}
+    model = cv2.dnn.readNetFromONNX(str(path))
+    model.setInput(image[None])
+    expected = run_candidates(own_net, resize=False)(image)
+    for found, wanted in zip(model.forward(["boxes", "scores"]), expected, strict=True):
+        np.testing.assert_allclose(found[0], wanted, atol=1e-4)
+    found, expected = load_detector(path)(images[0]), own_net.detect(images[0])
+    assert found.count == expected.count > 20
+    np.testing.assert_allclose(found.scores[:20], expected.scores[:20], atol=0.01)
 
-    def spoiled(batch):
-        outputs = source.run(batch)
-        return outputs | {fault: spoil[fault](outputs[fault])}
 
-    other = as_runner(tiny_net()) if fault == "weights" else type(source)(spoiled, [])
-    with pytest.raises(ValueError, match="agrees with the source on only"):
-        check(source, other, images, 0.01, 1e-3)
+def test_without_nms_int8_has_fixed_shapes_and_follows_a_users_own_net(own_net, shapes, tmp_path):
+    path, photos = tmp_path / "plain.tflite", [x.load()[:48, :64] for x in shapes.records[:8]]
+    export(own_net, path, nms=False, int8=True, images=photos)
+    assert_every_convolution_is_int8(path, 15)
+    (graph,) = read_model(str(path)).subgraphs  # a loop would be another
+    assert all(x.shapeSignature is None and len(x.shape) <= 4 for x in graph.tensors)
+    outputs = Interpreter(str(path)).get_signature_runner()(images=photos[0][None])
+    for name, expected in zip(
+        ("boxes", "scores"), run_candidates(own_net, resize=False)(photos[0]), strict=True
+    ):
+        assert abs(outputs[name][0] - expected).mean() < 0.05 * expected.std()
 
 
-def test_nothing_is_overwritten_unasked_or_by_a_failed_export(trained, tmp_path, monkeypatch):
-    notes, old = (
-        put(tmp_path / "mine/notes.txt", "mine"),
-        put(tmp_path / "old/saved_model.pb", "old"),
-    )
+def test_a_broken_export_is_not_kept_and_leaves_the_old_file(trained, tmp_path, monkeypatch):
+    def without_a_class(net, metadata, path):
+        broken = net.copy("float32")
+        for weight in broken.weights:
+            if weight.name == "bias" and "cls" in weight.path:
+                weight.assign_sub(9.0 * (np.arange(weight.shape[0]) % 4 == 2))
+        write_onnx(broken, metadata, path)
+
+    old = put(tmp_path / "model.onnx", "old")
     with pytest.raises(FileExistsError, match="--overwrite"):
-        export(trained[0], old.parent)
-    with pytest.raises(FileExistsError, match="other files"):
-        export(trained[0], notes.parent, overwrite=True)
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match="agrees"):
-        patch.setattr("tf_anchors.serving.export.load_detector", lambda _: as_runner(tiny_net()))
-        export(trained[0], old.parent, overwrite=True)
-    assert old.read_text() == "old" and sorted(tmp_path.iterdir()) == [notes.parent, old.parent]
-    export(trained[0], old.parent, overwrite=True)
-    assert load_detector(old.parent).class_names == trained[0].class_names
+        export(trained[0], old)
+    monkeypatch.setattr("tf_anchors.serving.export.write_onnx", without_a_class)
+    with pytest.raises(ValueError, match="does not agree"):
+        export(trained[0], old, nms=False, overwrite=True)
+    assert old.read_text() == "old" and list(tmp_path.iterdir()) == [old]
+
+
+@pytest.mark.parametrize("name", ["saved/saved_model.pb", "model.tflite", "model.onnx"])
+def test_a_write_that_fails_is_named_and_loses_nothing(trained, tmp_path, name):
+    old, out = put(tmp_path / name, "old"), tmp_path / name.split("/")[0]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"Cannot write {out}"):
+            export(trained[0], out, nms=False, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert old.read_text() == "old" and list(tmp_path.iterdir()) == [out]
+
+
+def test_overwrite_replaces_a_saved_model_but_no_folder_with_more_in_it(trained, tmp_path):
+    put(tmp_path / "saved_model.pb", "old")
+    notes = put(tmp_path / "variables/notes.txt", "mine")
+    with pytest.raises(FileExistsError, match="other files.*notes.txt"):
+        export(trained[0], tmp_path, overwrite=True)
+    notes.unlink()
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        export(trained[0], tmp_path)
+    export(trained[0], tmp_path, nms=False, overwrite=True)
+    assert load_detector(tmp_path).class_names == trained[0].class_names
 
 
 def test_a_saved_model_that_could_touch_files_is_not_loaded(tmp_path):
@@ -136,6 +237,13 @@ def test_bytes_decode_as_files_do_at_every_orientation(images, tmp_path, format)
         data = encoded(images[0], format, orientation)
         expected = load_image(put(tmp_path / "image", data))
         np.testing.assert_allclose(decode(tf.constant(data)), expected.astype(int), atol=2)
+
+
+@pytest.mark.parametrize("gain", [1, 16, 257])
+def test_deep_grey_bytes_are_scaled_as_files_are(images, tmp_path, gain):
+    data = encoded(images[0, ..., 0] * np.uint16(gain))
+    expected = load_image(put(tmp_path / "image", data))
+    np.testing.assert_array_equal(decode_upright(tf.constant(data)), expected)
 
 
 @pytest.mark.parametrize(

@@ -240,17 +240,30 @@ def test_the_second_published_example(shared, iou, aps):
 
 
 def test_the_published_coco_scores(shared):
+    """Sizes go by the file's areas, which are those of the masks."""
     path = shared / "coco_val2014_100/instances_val2014_100.json"
-    content = json.loads(path.read_text())
-    results = json.loads(path.with_name("instances_val2014_fakebbox100_results.json").read_text())
-    label = {x["id"]: k for k, x in enumerate(content["categories"], 1)}
-    pairs = zip(content["images"], read_dataset(path).records, strict=True)
+    results = path.with_name("instances_val2014_fakebbox100_results.json")
+    truth = COCO(path)
+    found = truth.loadRes(str(results))
+    expected = COCOeval(truth, found, "bbox")
+    expected.evaluate(), expected.accumulate(), expected.summarize()
+
+    label = {number: k for k, number in enumerate(truth.cats, 1)}
     images = []
-    for image, x in sorted(pairs, key=lambda pair: pair[0]["id"]):
-        found = [r for r in results if r["image_id"] == image["id"]]
-        boxes = reference.convert_boxes([r["bbox"] for r in found], "xywh")
-        labels, scores = [label[r["category_id"]] for r in found], [r["score"] for r in found]
+    for number, x in sorted(zip(truth.imgs, read_dataset(path).records, strict=True)):
+        entries = found.imgToAnns[number]
+        boxes = reference.convert_boxes([r["bbox"] for r in entries], "xywh")
+        labels, scores = [label[r["category_id"]] for r in entries], [r["score"] for r in entries]
         crowd = np.flatnonzero(x.crowd)
-        images.append(scored(x.pixel_boxes(x.size), boxes, scores, (), crowd, x.labels, labels))
-    found = coco_ap(images)
-    assert (found["ap"], found["ap50"]) == pytest.approx((0.504581, 0.696973), abs=1e-6)
+        image = scored(x.pixel_boxes(x.size), boxes, scores, (), crowd, x.labels, labels)
+        images.append(image._replace(areas=x.areas))
+    figures = list(coco_ap(images).values())
+    assert figures[:2] == pytest.approx([0.504581, 0.696973], abs=1e-6)
+    assert figures == pytest.approx(expected.stats[:6], abs=1e-6)
+
+
+def test_an_objects_size_goes_by_its_stated_area():
+    box, no = np.float32([[0, 0, 1, 1]]), np.array([False])
+    record = Record("", BLANK, SIZE, box, np.int32([1]), no, no, areas=np.array([900.0]))
+    result = evaluate(replaying([(box, [0.9], [1])], ["cat"]), Dataset([record], ["cat"]))
+    assert (result.ap_small, result.ap_large) == (1, None)

@@ -13,7 +13,7 @@ from tf_anchors import reference
 from tf_anchors.analysis import plot
 from tf_anchors.analysis.analyze import analyze
 from tf_anchors.cli.coverage import print_analysis
-from tf_anchors.cli.inference import print_evaluation
+from tf_anchors.cli.evaluate import print_evaluation
 from tf_anchors.data.shapes import generate_shapes
 from tf_anchors.evaluation.evaluate import evaluate
 from tf_anchors.models.ssd.params import checked_levels

@@ -15,7 +15,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Prints columns after a blank line, with text to the left and numbers to the right."""
     rows = list(rows)
     textual = [any(isinstance(row[k], str) for row in rows) for k in range(len(header))]
-    lines = [header, *([_text(value) for value in row] for row in rows)]
+    lines = [[_text(value) for value in row] for row in [header, *rows]]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     print()
     for line in lines:

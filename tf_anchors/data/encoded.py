@@ -3,12 +3,13 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_anchors.data.images import MAX_PIXELS
+from tf_anchors.data.images import _WHITES, MAX_PIXELS
 from tf_anchors.graph import require
 
 _HEAD = 2**17  # EXIF comes early in a JPEG, and takes at most 64 kB
 _ORIENTATION = 0x0112
 _MOST_TAGS = 256
+_DEEP_GREY = 0x1000  # in a PNG's header: 16 bits, colour type 0
 
 
 def decode_upright(data: tf.Tensor) -> tf.Tensor:
@@ -27,13 +28,26 @@ def decode_upright(data: tf.Tensor) -> tf.Tensor:
     )
     small = tf.reduce_prod(tf.cast(size, tf.float64)) <= MAX_PIXELS
     data = require(data, small, f"The image is {{}}, more than {MAX_PIXELS:,} pixels.", size)
-    # The accurate method is the one that Pillow uses, and so the one that training saw.
-    image = tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")  # reads PNG too
+    depth_and_colour = _numbers(head, tf.constant([24]), 2, tf.constant(True))[0]
+    image = tf.cond(
+        png & tf.equal(depth_and_colour, _DEEP_GREY),
+        lambda: _decode_deep_grey(data),
+        # It reads PNG too. The accurate method is Pillow's, and so the one that training saw.
+        lambda: tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE"),
+    )
 
     turn = _orientation(head, tf.where(jpeg, b"Exif\0\0", b"eXIf"))
     image = tf.cond(turn >= 5, lambda: tf.transpose(image, [1, 0, 2]), lambda: image)
     flips = [tf.reduce_any(tf.equal(turn, turns)) for turns in ([3, 4, 7, 8], [2, 3, 6, 7])]
     return tf.ensure_shape(tf.reverse(image, tf.where(flips)[:, 0]), [None, None, 3])
+
+
+def _decode_deep_grey(data: tf.Tensor) -> tf.Tensor:
+    """A 16-bit grey PNG, scaled as `load_image` scales it."""
+    values = tf.cast(tf.io.decode_png(data, channels=1, dtype=tf.uint16), tf.float32)
+    whites = tf.constant(_WHITES, tf.float32)
+    white = tf.reduce_min(tf.where(whites >= tf.reduce_max(values), whites, whites[-1]))
+    return tf.tile(tf.cast(tf.round(values * (255 / white)), tf.uint8), [1, 1, 3])
 
 
 def _orientation(head: tf.Tensor, marker: tf.Tensor) -> tf.Tensor:

@@ -126,13 +126,12 @@ def score_image(detector: Runner, record: Record, pixels: np.ndarray) -> Scored:
     """A record's objects beside what is detected in its pixels, at the size that it states."""
     found, size = detector(pixels), record.size or pixels.shape[:2]
     boxes, order = record.pixel_boxes(size), np.argsort(-found.scores, kind="stable")
-    stated = getattr(record, "areas", None)
     return Scored(
         boxes,
         record.labels,
         record.difficult,
         record.crowd,
-        area(boxes) if stated is None else stated,
+        area(boxes) if record.areas is None else record.areas,
         found.boxes[order] * np.array([*size, *size], float),
         found.labels[order],
         found.scores[order],
