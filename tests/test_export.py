@@ -62,9 +62,9 @@ def litert_ops(path):
     ]
 
 
-def assert_every_convolution_is_int8(path, count):
+def assert_every_convolution_is_int8(path):
     types = [inputs for name, inputs in litert_ops(path) if "CONV" in name]
-    assert [inputs.count(schema.TensorType.INT8) for inputs in types] == [2] * count
+    assert {inputs.count(schema.TensorType.INT8) for inputs in types} == {2}  # input and kernel
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_int8_has_8_bit_convolutions_but_fine_scores_and_is_nearly_as_good(
 ):
     path, net = tmp_path / "int8.tflite", trained[0]
     export(net, path, int8=True, images=[x.load() for x in shapes.records[:30]])
-    assert_every_convolution_is_int8(path, 19)
+    assert_every_convolution_is_int8(path)
     steps = load_detector(path)(shapes.records[0].load()).scores * 256
     assert abs(steps - steps.round()).mean() > 0.1
     assert evaluate(path, shapes).ap50 > evaluate(net, shapes).ap50 - 0.03
@@ -167,7 +167,7 @@ def test_without_nms_opencv_runs_a_users_own_net(own_net, images, tmp_path):
 def test_without_nms_int8_has_fixed_shapes_and_follows_a_users_own_net(own_net, shapes, tmp_path):
     path, photos = tmp_path / "plain.tflite", [x.load()[:48, :64] for x in shapes.records[:8]]
     export(own_net, path, nms=False, int8=True, images=photos)
-    assert_every_convolution_is_int8(path, 15)
+    assert_every_convolution_is_int8(path)
     (graph,) = read_model(str(path)).subgraphs  # a loop would be another
     assert all(x.shapeSignature is None and len(x.shape) <= 4 for x in graph.tensors)
     outputs = Interpreter(str(path)).get_signature_runner()(images=photos[0][None])

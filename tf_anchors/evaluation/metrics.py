@@ -85,7 +85,7 @@ def coco_tables(detections: DetectionTable, objects: ObjectTable) -> dict[int, n
 
 def coco_figures(tables: list[np.ndarray]) -> dict[str, float | None]:
     """COCO's six means over some of `coco_tables`. A size with no objects gives None."""
-    overall, small, medium, large = np.moveaxis(tables, 1, 0)  # each [classes, IoUs]
+    overall, small, medium, large = np.stack(tables, axis=1)  # each [classes, IoUs]
     parts = {"ap": overall, "ap50": overall[:, 0], "ap75": overall[:, 5]}
     parts |= {"ap_small": small, "ap_medium": medium, "ap_large": large}
     return {name: None if np.isnan(x).all() else float(np.nanmean(x)) for name, x in parts.items()}

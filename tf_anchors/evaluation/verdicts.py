@@ -83,7 +83,9 @@ _Table = TypeVar("_Table", Scored, DetectionTable, ObjectTable)
 
 def judge(images: Iterable[Scored], voc_iou: float = 0.5) -> tuple[DetectionTable, ObjectTable]:
     """Judges the detections of one or more images."""
-    stream, detections, objects = iter(images), [], []
+    stream = iter(images)
+    detections: list[DetectionTable] = []
+    objects: list[ObjectTable] = []
     while chunk := list(islice(stream, _CHUNK)):
         tables = _judge_chunk(chunk, len(objects) * _CHUNK, voc_iou)
         detections.append(tables[0])

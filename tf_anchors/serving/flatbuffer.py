@@ -22,13 +22,13 @@ def unpack(content: bytes) -> schema.ModelT:
     return flatbuffer_utils.convert_bytearray_to_object(content)
 
 
-def pack(model: schema.ModelT) -> bytes:
+def pack(model: Any) -> bytes:
     """The inverse of `unpack`."""
     model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
-    return flatbuffer_utils.convert_object_to_bytearray(model)
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
-def state_input_size(model: schema.ModelT, img_shape: tuple[int, int]) -> None:
+def state_input_size(model: Any, img_shape: tuple[int, int]) -> None:
     """The converter states 1 for a free size, and apps resize to what is stated. It stays free."""
     for tensor in model.subgraphs[0].tensors:
         if tensor.shapeSignature is not None and list(tensor.shapeSignature) == [1, -1, -1, 3]:

@@ -63,8 +63,9 @@ class Metadata:
         """Reads the stored form of this release or an older one."""
         fields = upgraded(json.loads(text), EXPORT_VERSION, {1: _from_version_1})
         del fields["format_version"]
-        suppression = fields["suppression"] and NmsOptions(**fields["suppression"])
-        return cls(**fields | {"suppression": suppression})
+        if fields["suppression"] is not None:
+            fields["suppression"] = NmsOptions(**fields["suppression"])
+        return cls(**fields)
 
 
 def _from_version_1(fields: Stored) -> Stored:

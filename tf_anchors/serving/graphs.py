@@ -32,7 +32,8 @@ def candidates(net: Detector, pixels: tf.Tensor) -> Outputs:
 def portable_detections(net: Detector, pixels: tf.Tensor, options: NmsOptions) -> Outputs:
     """`Detections` in ops that other runtimes have, for float RGB of the net's own size."""
     logits, deltas = net(pixels)
-    settings = asdict(options) | {"activation": net.activation, "scaling": net.scaling}
+    settings = asdict(options)
+    settings.update(activation=net.activation, scaling=net.scaling)
     return detect(logits, deltas, net.anchor_grid(), portable=True, **settings)._asdict()
 
 
