@@ -68,7 +68,7 @@ def test_unnamed_classes_line_up_with_an_unnamed_model(tmp_path):
     [
         f"{HEADER}a.png,80,64,cat,20,8,60,32",
         f",{HEADER}0,a.png,80,64,cat,20.0,8.0,60.0,32.0\n",
-        f"{HEADER}a.png,80,64,,,,,\n,,,,,,,\n{HEADER}a.png,80,64,cat,20,8,60,32\n",
+        f"{HEADER}a.png,,,,,,,\n,,,,,,,\n{HEADER}a.png,80,64,cat,20,8,60,32\n",
         "\ufeffsep=;\r\nCats\r\n"
         + f"{HEADER}a.png,80,64,cat,20.0,8,60,32\r\n".replace(",", ";").replace(".0", ",0"),
         'Label\tY Min\tX Min\tY Max\tX Max\tImage\n"cat"\t8\t20\t32\t60\t a.png\n',

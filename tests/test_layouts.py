@@ -125,7 +125,7 @@ READINGS = {
     "Darknet": (
         yolo("data/obj/a", "data/obj/b"),
         {
-            "cfg/obj.data": "classes= 1\ntrain  = data/day.txt\nvalid = data/night.txt # few\n",
+            "cfg/obj.data": "train  = data/day.txt\nvalid = data/night.txt # few\neval=coco",
             **{"data/day.txt": "data/obj/a.png", "data/night.txt": "data\\obj\\b.png"},
         },
         "data/obj/a | data/obj/b",
@@ -235,6 +235,21 @@ READINGS = {
         },
         "images/train2017/1 | images/val2017/1",
     ),
+    "dots in a file's name": (
+        "a.png b.png",
+        {"v1.2.train.json": coco("a.png"), "v1.2.val.json": coco("b.png")},
+        "a | b",
+    ),
+    "captions that are named like lists": (
+        voc("train_1", "val_1"),
+        {"val_1.txt": ""},
+        "train_1 val_1 |",
+    ),
+    "a folder of labels for each format": (
+        "images/a.png labels_yolo/a.txt labels_voc/a.xml",
+        {},
+        "images/a |",
+    ),
     "COCO files that divide one folder": (
         "train/a.png train/b.png",
         {"train.json": coco("a.png"), "val.json": coco("b.png")},
@@ -315,6 +330,11 @@ REFUSALS = {
         "val is images/val, which does not",
     ),
     "two configs": (SPLIT, {"a.yaml": YAML, "b.yaml": "train: images/val"}, "a.yaml and .*b.yaml"),
+    "declared names that are missing": (
+        SPLIT,
+        {"x.data": "train=images/train\nnames=x.names", "coco.names": "person"},
+        "its names, x.names, do not exist",
+    ),
     "two lists of names": (SPLIT, {"a.names": "cat", "b.names": "dog"}, "'cat' in .*'dog' in"),
     "a folder's list against the config": (
         SPLIT,

@@ -23,7 +23,7 @@ def loose_key(name: str) -> str:
     >>> loose_key("Traffic  Light"), loose_key("A")
     ('trafficlight', 'A')
     """
-    letters = "".join(class_key(name).split())
+    letters = "".join(unicodedata.normalize("NFKC", name).split())  # full-width letters too
     return letters.casefold() if sum(map(str.isalpha, letters)) > 1 else letters
 
 

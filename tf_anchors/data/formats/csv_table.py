@@ -71,7 +71,9 @@ def _add_row(entries: dict[str, Entry], cells: dict[str, str], path: Path, sourc
         raise ValueError(f"{source}: its filename is empty.")
     size = stated_size(figure("height"), figure("width"), source)
     entry = entries.setdefault(file_name, Entry(f"{path}: {file_name}", file_name, size, []))
-    if size and size != entry.size:
+    if entry.size is None:
+        entry = entries[file_name] = entry._replace(size=size)
+    elif size and size != entry.size:
         raise ValueError(f"{source}: an earlier line gives {file_name} another width or height.")
     if name or any(map(figure, _CORNERS)):
         ymin, xmin, ymax, xmax = (number(figure(x), x, source) for x in _CORNERS)

@@ -33,6 +33,8 @@ class ClassLists:
     def _for_labels(self, folder: Path, images: Path | None) -> dict[int, str]:
         """The names for a folder of YOLO labels, whose images are in `images`."""
         config = self._tree.config
+        if config and config.missing_names:
+            raise ValueError(f"{config.path}: its names, {config.missing_names}, do not exist.")
         if not (config and config.names):
             kinds = ("usual", "labels.txt", "names", "yaml")
             return next(filter(None, (self._nearest(x, folder, images) for x in kinds)), {})

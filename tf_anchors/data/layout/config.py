@@ -28,6 +28,8 @@ class Config(NamedTuple):
     names: dict[int, str]
     keypoint_values: int | None
     """How many values follow a box. 0 if long rows are declared to be polygons."""
+    missing_names: str
+    """The file of names that it refers to, if that does not exist."""
 
     @property
     def located(self) -> list[Path]:
@@ -51,7 +53,8 @@ def read_config(path: Path, within: Path | None = None) -> Config:
             paths = [x.strip() for x in (value if isinstance(value, list) else [value])]
             if paths := [x for x in paths if x.lower() not in ("", "null", "none", "~")]:
                 splits[split] = [Declared(x, _locate(path, base, x, within)) for x in paths]
-        return Config(path, splits, _names(path, settings), _keypoints(settings))
+        names, missing = _names(path, settings.get("names") or [])
+        return Config(path, splits, names, _keypoints(settings), missing)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path}: cannot read its splits and names ({error}).") from None
 
@@ -78,7 +81,9 @@ def _locate(config: Path, base: str, written: str, within: Path | None) -> Path 
 
 def _darknet(path: Path) -> dict[str, Any]:
     pairs = (line.partition("#")[0].partition("=") for line in read_lines(path))
-    return {key.strip().lower(): value.strip() for key, equals, value in pairs if equals}
+    settings = {key.strip().lower(): value.strip() for key, equals, value in pairs if equals}
+    settings.pop("eval", None)  # the name of a metric, and no synonym of valid
+    return settings
 
 
 def _yaml(path: Path) -> dict[str, Any]:
@@ -87,21 +92,20 @@ def _yaml(path: Path) -> dict[str, Any]:
         # This loader builds only strings, lists and dicts, so a class "no" stays a name.
         content = yaml.load(read_text(path), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid YAML ({error}).") from None
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path}: not valid YAML ({cause}).") from None
     return {str(k).lower(): x for k, x in content.items()} if isinstance(content, dict) else {}
 
 
-def _names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
-    names = settings.get("names") or []
+def _names(path: Path, names: Any) -> tuple[dict[int, str], str]:
+    """The names by class number, or the missing file that should hold them."""
     if isinstance(names, str):
         if path.suffix.lower() == ".data" or names.endswith((".names", ".txt", ".list")):
             file = _locate(path, "", names, path.parent)
-            if not file:
-                raise ValueError(f"{names} is missing")
-            return read_name_list(file)
+            return (read_name_list(file), "") if file else ({}, names)
         names = names.split(",")  # a list without its brackets
     pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    return dict(sorted((int(label), name.strip()) for label, name in pairs))
+    return dict(sorted((int(label), name.strip()) for label, name in pairs)), ""
 
 
 def _keypoints(settings: dict[str, Any]) -> int | None:

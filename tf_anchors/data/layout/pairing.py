@@ -26,6 +26,7 @@ from tf_anchors.data.layout.words import (
     own_words,
     place,
     split_path,
+    stem,
     words,
 )
 
@@ -186,7 +187,7 @@ class TablePairing:
 
     def _own_places(self, file: Path) -> list[Place]:
         """The places that a file's name leads to: `pets_train2017`, `train2017`, then `train`."""
-        home, own = self._tree.place(file.parent), own_words(file.name.partition(".")[0])
+        home, own = self._tree.place(file.parent), own_words(stem(file.name))
         first = next((k for k, word in enumerate(own) if word in SPLITS), len(own))
         folders = dict.fromkeys(" ".join(x) for x in (own, own[first:], own[first : first + 1]))
         return [(*home, folder) for folder in folders if folder]

@@ -11,7 +11,7 @@ from pathlib import Path
 from tf_anchors.data.folders import without_aliases
 from tf_anchors.data.formats import csv_table, kitti
 from tf_anchors.data.layout.tree import Tree
-from tf_anchors.data.layout.words import ANNOTATION_WORDS, has_role, image_key, plain_split
+from tf_anchors.data.layout.words import ANNOTATION_WORDS, has_role, image_key, plain_split, stem
 
 FORMATS = {
     **{"tfrecord": "TFRecord", "voc": "Pascal VOC", "coco": "COCO", "yolo": "YOLO"},
@@ -76,7 +76,7 @@ def _sort_out(folder: Path, names: list[str], image_keys: Collection[str]) -> di
     pictured, found = [], defaultdict(list)
     strict = bool(image_keys) and not has_role(folder.name, ANNOTATION_WORDS)
     for name in names:
-        if image_key(name.rpartition(".")[0]) in image_keys:
+        if image_key(stem(name)) in image_keys:
             pictured.append(folder / name)
         elif (kind := _sniff(folder / name, strict)) in FORMATS:
             found[kind].append(folder / name)
@@ -134,6 +134,6 @@ def _each_once(tree: Tree, paths: list[Path]) -> list[Path]:
 
     def rank(path: Path) -> tuple[bool, bool]:
         is_link = path.is_symlink()
-        return not (in_split(path.parent) or plain_split(path.name.partition(".")[0])), is_link
+        return not (in_split(path.parent) or plain_split(stem(path.name))), is_link
 
     return sorted(without_aliases(sorted(paths, key=rank)), key=lambda path: path.parts)

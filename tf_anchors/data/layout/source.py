@@ -13,7 +13,7 @@ from tf_anchors.data.images import image_size
 from tf_anchors.data.layout.class_lists import ClassLists
 from tf_anchors.data.layout.pairing import FolderPairing, Images, TablePairing, choose_image
 from tf_anchors.data.layout.tree import Tree
-from tf_anchors.data.layout.words import image_key, is_backup, split_path
+from tf_anchors.data.layout.words import image_key, is_backup, split_path, stem
 
 _READERS = {
     **{"voc": voc.read_voc, "labelme": labelme.read_labelme, "kitti": kitti.read_kitti},
@@ -134,7 +134,7 @@ class TableSource:
         self, tree: Tree, images: Images, lists: ClassLists, format: str, files: Sequence[Path]
     ) -> None:
         self.format, self._tree, self._lists = format, tree, lists
-        self.items = [Item(x, x.name.partition(".")[0], (x.parent,)) for x in files]
+        self.items = [Item(x, stem(x.name), (x.parent,)) for x in files]
         self.strangers: list[Item] = []
         self._files = files
         self._contents = cache(self._parse)

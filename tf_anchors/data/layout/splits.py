@@ -5,12 +5,20 @@ from collections import defaultdict
 from functools import cache, cached_property
 from pathlib import Path
 
-from tf_anchors.data.layout.config import Config
+from tf_anchors.data.layout.config import Config, Declared
 from tf_anchors.data.layout.conventions import path_splits, sibling_splits
 from tf_anchors.data.layout.source import Item, Source, TableSource
 from tf_anchors.data.layout.split_lists import ListReader, Split, is_stray, joined
 from tf_anchors.data.layout.tree import Tree
-from tf_anchors.data.layout.words import SPLITS, is_backup, own_words, plain_split, words
+from tf_anchors.data.layout.words import (
+    SPLITS,
+    Place,
+    is_backup,
+    own_words,
+    plain_split,
+    stem,
+    words,
+)
 
 
 class Splits:
@@ -74,11 +82,7 @@ class Splits:
     def _names(self, item: Item) -> list[str]:
         """All names that lead to an item, also those in the path that was given."""
         names = [name for folder in item.folders for name in self._tree.parts(folder)]
-        return (
-            [*names, item.file.name.partition(".")[0]]
-            if item.file and self._source.is_table
-            else names
-        )
+        return [*names, stem(item.file.name)] if item.file and self._source.is_table else names
 
     def _in_scope(self, path: Path) -> bool:
         return self._tree.scope == self._tree.root or path.is_relative_to(self._tree.scope)
@@ -105,10 +109,12 @@ class Splits:
     def _list_files(self) -> list[Path]:
         if self._whole_files:
             return []
-        labels = {item.file for item in self.items}
-        return [
-            x for x in self._tree.named(".txt", ".list") if x not in labels and self._in_scope(x)
+        # Beside an image train_01.jpg, train_01.txt is a label or a caption.
+        images = {item.name for item in self.items}
+        files = [
+            x for x in self._tree.named(".txt") if x.stem not in images or "ImageSets" in x.parts
         ]
+        return list(filter(self._in_scope, files))
 
     def _named_lists(self) -> dict[tuple[Path, str], dict[Path, Split]]:
         """The lists that are named for a split, by their home and that split."""
@@ -144,35 +150,40 @@ class Splits:
         return {name: joined(splits) for name, splits in found.items() if splits}
 
     def _declared(self, config: Config) -> dict[str, Split]:
-        real = cache(lambda folder: Path(os.path.realpath(folder)))
-        under: dict[object, list[Item]] = defaultdict(list)  # by real folder, and by place
+        return {
+            name: joined([self._declared_part(config, name, part) for part in parts])
+            for name, parts in config.splits.items()
+        }
+
+    def _declared_part(self, config: Config, name: str, part: Declared) -> Split:
+        cause = "does not exist"
+        if part.path and part.path.is_file():
+            return self._lists.read(part.path)
+        if part.path:
+            keys = part.path.resolve(), self._tree.place(part.path)
+            items = [item for key in keys for item in self._under.get(key, [])]
+            if any(item.file for item in items):
+                return Split(items, str(config.path))
+            cause = "has no label files"
+        fault = f"{config.path}: {name} is {part.written}, which {cause}. Fix or remove that line."
+        return Split([], str(config.path), fault)
+
+    @cached_property
+    def _under(self) -> dict[Path | Place, list[Item]]:
+        """The items under each real folder. Labels whose images are missing go by their place."""
         groups = defaultdict(list)
         for item in (*self.items, *self._source.strangers):
             groups[item.folders].append(item)
+        under: dict[Path | Place, list[Item]] = defaultdict(list)
         for folders, items in groups.items():
-            keys: set[object] = {y for x in map(real, folders) for y in (x, *x.parents)}
-            if items[0].file and len(folders) == 1:  # labels whose images are missing
+            real = [folder.resolve() for folder in folders]
+            keys: set[Path | Place] = {above for x in real for above in (x, *x.parents)}
+            if items[0].file and len(folders) == 1:
                 where = self._tree.place(folders[0])
                 keys.update(where[:k] for k in range(len(where) + 1))
             for key in keys:
                 under[key] += items
-
-        def one(name: str, written: str, path: Path | None) -> Split:
-            if path and path.is_file():
-                return self._lists.read(path)
-            items = (
-                under.get(real(path), []) + under.get(self._tree.place(path), []) if path else []
-            )
-            if any(item.file for item in items):
-                return Split(items, str(config.path))
-            cause = "has no label files" if path else "does not exist"
-            fault = f"{config.path}: {name} is {written}, which {cause}. Fix or remove that line."
-            return Split([], str(config.path), fault)
-
-        return {
-            name: joined([one(name, *declared) for declared in paths])
-            for name, paths in config.splits.items()
-        }
+        return under
 
 
 def _main_ones(files: list[Path]) -> list[Path]:
@@ -181,7 +192,7 @@ def _main_ones(files: list[Path]) -> list[Path]:
 
 
 def _is_called(name: str, wanted: str) -> bool:
-    return own_words(name) == own_words(wanted) != [] or name == wanted
+    return name == wanted or (bool(own_words(name)) and own_words(name) == own_words(wanted))
 
 
 def _ends_in(name: str, wanted: str) -> bool:

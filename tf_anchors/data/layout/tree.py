@@ -38,16 +38,17 @@ class Tree:
             self._given_config, self.given = read_config(self.given), self.given.parent
         elif self.given.is_dir():
             self.given = _labels_of(self.given)
-        self.root, self._searched = _surroundings(
-            self.given if self.given.is_dir() else self.given.parent
-        )
+        folder = self.given if self.given.is_dir() else self.given.parent
+        self.root, self._searched = _surroundings(folder)
         self.files: Listing = {}
         located = self._given_config.located if self._given_config else []
-        if located and not (
-            all(x.is_relative_to(self.given) for x in located) and _has_images(self.given)
-        ):
+        here = all(path.is_relative_to(folder) for path in located)
+        if not located or (here and _has_images(folder)):
+            self._list()
+        else:
             self._follow(located)
-            return
+
+    def _list(self) -> None:
         self.files = walk(self._searched)
         # Above that only the files are listed: a folder named `test` may lie in a home folder.
         for above in self._searched.parents[: len(self.parts(self._searched))]:

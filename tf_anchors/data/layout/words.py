@@ -21,7 +21,10 @@ ANNOTATION_WORDS = {
 }
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpeg", "jpegimages", "jpg", "png", "obj"}
 
-_OTHER_ROLES = {"data", "dataset", "set", "all", "instances", "split", "autosplit", "list"}
+_OTHER_ROLES = {
+    *("data", "dataset", "set", "all", "instances", "split", "autosplit", "list"),
+    *("coco", "voc", "yolo"),
+}
 _ROLES = ANNOTATION_WORDS | IMAGE_WORDS | _OTHER_ROLES
 _BACKUP_WORDS = {"old", "backup", "bak", "copy", "orig", "unused"}
 _SYNONYMS = {
@@ -53,7 +56,7 @@ def place(names: Iterable[str]) -> Place:
     """The place that a path's parts lead to.
 
     >>> place(["VOC2007", "JPEGImages"]), place(["labels", "valid"])
-    (('voc 2007',), ('val',))
+    (('2007',), ('val',))
     """
     return tuple(filter(None, (" ".join(own_words(name)) for name in names)))
 
@@ -83,6 +86,11 @@ def split_path(text: str) -> tuple[tuple[str, ...], str]:
     """The folders and the file name in a path that any system wrote."""
     *folders, name = text.replace("\\", "/").split("/")
     return tuple(x for x in folders if x not in ("", ".")), name
+
+
+def stem(name: str) -> str:
+    """An annotation file's name without its suffix, which may be `.json.gz` or `.record-0-of-9`."""
+    return name.removesuffix(".gz").rpartition(".")[0]
 
 
 def image_key(name: str) -> str:
