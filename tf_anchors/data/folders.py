@@ -14,10 +14,6 @@ Listing: TypeAlias = dict[Path, list[str]]
 _SKIPPED = (".", "__MACOSX", "__pycache__", "site-packages", "node_modules")
 
 
-class NoSuchSplit(ValueError):
-    """The data set has no split of that name."""
-
-
 def walk(root: Path) -> Listing:
     """All files in order of name, but for hidden ones. Each link is followed once, and last."""
     listing, followed, tops = {}, set(), [root]

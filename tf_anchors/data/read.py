@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tf_anchors.data.cleaning import RawImage, collect
-from tf_anchors.data.folders import NoSuchSplit
 from tf_anchors.data.layout.resolve import Layout, resolve
 from tf_anchors.data.layout.sniffing import FORMATS
 from tf_anchors.data.layout.source import Item
@@ -118,7 +117,7 @@ def _everything(layout: Layout) -> _Part:
 def _asked_for(layout: Layout, name: str) -> _Part:
     split = layout.splits.find(name)
     if split is None:
-        raise NoSuchSplit(f"{layout.tree.path} has no split named {name!r}. {_hint(layout)}")
+        raise ValueError(f"{layout.tree.path} has no split named {name!r}. {_hint(layout)}")
     return _filled(layout, _read(layout, name, split), split.origin)
 
 

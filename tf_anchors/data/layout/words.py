@@ -29,7 +29,7 @@ _ROLES = ANNOTATION_WORDS | IMAGE_WORDS | _OTHER_ROLES
 _BACKUP_WORDS = {"old", "backup", "bak", "copy", "orig", "unused"}
 _SYNONYMS = {
     **dict.fromkeys(("training", "trainset"), "train"),
-    **dict.fromkeys(("valid", "validation", "validate", "valset", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("valid", "validation", "valset", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("testing", "testset"), "test"),
 }
 _WORD = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|\d+")  # JPEG|Images, train|2017
@@ -39,11 +39,12 @@ _WORD = re.compile(r"[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+|\d+")  # JPEG|Imag
 def words(name: str) -> tuple[str, ...]:
     """The words in lower case, with one spelling for each split.
 
-    >>> words("instances_Validation2017"), words("TrainVal")
-    (('instances', 'val', '2017'), ('trainval',))
+    >>> words("instances_Validation2017"), words("TrainVal"), words("test-dev")
+    (('instances', 'val', '2017'), ('trainval',), ('test',))
     """
     found = [x.lower() for x in _WORD.findall(unicodedata.normalize("NFC", name))]
     text = " ".join(_SYNONYMS.get(word, word) for word in found)
+    text = re.sub(r"\btest val\b", "test", text) if "dev" in found else text  # COCO's test-dev
     return tuple(re.sub(r"\btrain val\b", "trainval", text).split())
 
 
