@@ -59,15 +59,6 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines()]
 
 
-def check_version(found: object, readable: int) -> None:
-    """Refuses a format version that this release does not know."""
-    if found != readable:
-        raise ValueError(
-            f"Its format version is {found!r}, and this release reads version {readable}. "
-            "Upgrade tf_anchors."
-        )
-
-
 def upgraded(
     content: Stored, current_version: int, steps: Mapping[int, Callable[[Stored], Stored]]
 ) -> Stored:

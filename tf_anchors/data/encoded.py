@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_anchors.data.images import _WHITES, MAX_PIXELS
+from tf_anchors.data.images import MAX_PIXELS, WHITES
 from tf_anchors.graph import require
 
 _HEAD = 2**17  # EXIF comes early in a JPEG, and takes at most 64 kB
@@ -45,7 +45,7 @@ def decode_upright(data: tf.Tensor) -> tf.Tensor:
 def _decode_deep_grey(data: tf.Tensor) -> tf.Tensor:
     """A 16-bit grey PNG, scaled as `load_image` scales it."""
     values = tf.cast(tf.io.decode_png(data, channels=1, dtype=tf.uint16), tf.float32)
-    whites = tf.constant(_WHITES, tf.float32)
+    whites = tf.constant(WHITES, tf.float32)
     white = tf.reduce_min(tf.where(whites >= tf.reduce_max(values), whites, whites[-1]))
     return tf.tile(tf.cast(tf.round(values * (255 / white)), tf.uint8), [1, 1, 3])
 

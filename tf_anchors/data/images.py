@@ -24,7 +24,7 @@ _TIFF_WIDTH, _TIFF_HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
 _UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
 _UPRIGHT |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _TURN_BACK = {5: "TRANSPOSE", 6: "ROTATE_90", 7: "TRANSVERSE", 8: "ROTATE_270"}
-_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
 
 class Embedded(NamedTuple):
@@ -147,9 +147,9 @@ def _in_8_bits(image: Any) -> Any:
 def _white(values: np.ndarray, floats: bool) -> int:
     low, high = float(values.min()), float(values.max())
     # Floats a little past 1 would all turn black on a scale of 255.
-    if not (low >= 0 and high <= _WHITES[-1]) or (floats and 1 < high < 16):
+    if not (low >= 0 and high <= WHITES[-1]) or (floats and 1 < high < 16):
         raise ValueError(f"its values run from {low:g} to {high:g}. Scale them to 0..255")
-    return next(white for white in (1,) * floats + _WHITES if high <= white)
+    return next(white for white in (1,) * floats + WHITES if high <= white)
 
 
 class ImageFiles(Sequence[np.ndarray]):
