@@ -1,4 +1,8 @@
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -306,3 +310,31 @@ def test_every_op_has_a_gpu_kernel(loss):
         and not any(runs(k, node) for k in kernels.get_registered_kernels_for_op(node.op).kernel)
     }
     assert not lacking
+
+
+TWO_REPLICAS = """
+import numpy as np, tensorflow as tf
+halves = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+from test_losses import focal_loss, multibox_loss, problem, rpn
+
+def losses(logits, deltas, *targets):
+    focal = focal_loss(logits, targets[0])
+    return *multibox_loss(logits, deltas, targets), *rpn(logits, deltas, targets), focal
+
+arrays = problem(0, batch=2)  # the second image has no objects
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+own = strategy.experimental_distribute_values_from_function(
+    lambda replica: [tf.constant(x[replica.replica_id_in_sync_group]) for x in arrays]
+)
+shares = tf.function(lambda own: strategy.run(losses, own))(own)
+total = [strategy.reduce("SUM", share, None) for share in shares]
+np.testing.assert_allclose(total, losses(*arrays), rtol=1e-5)
+"""
+
+
+@pytest.mark.slow
+def test_the_losses_of_two_replicas_add_up_to_those_of_one_device():
+    tests = Path(__file__).parent
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, [tests, tests.parent]))}
+    subprocess.run([sys.executable, "-c", TWO_REPLICAS], env=os.environ | paths, check=True)
