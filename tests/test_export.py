@@ -177,6 +177,30 @@ def test_without_nms_int8_has_fixed_shapes_and_follows_a_users_own_net(own_net, 
         assert abs(outputs[name][0] - expected).mean() < 0.05 * expected.std()
 
 
+def test_int8_keeps_small_channels_beside_huge_ones(shapes, tmp_path):
+    keras.utils.set_random_seed(0)
+    layers, gains = keras.layers, np.float32([300] + [1] * 7)
+    pixels = keras.Input((48, 64, 3))
+    steps = layers.Conv2D(8, 8, 8), layers.Conv2D(8, 1), layers.DepthwiseConv2D(1)
+    x = steps[0](pixels)
+    backbone = keras.Model(pixels, steps[2](layers.Add()([x, steps[1](x)])))
+    steps[0].kernel.assign(steps[0].kernel * gains)
+    steps[1].kernel.assign(steps[1].kernel * gains / gains[:, None])
+    steps[2].kernel.assign(1 / gains[None, None, :, None])
+    net, photos = Detector(backbone, ["a"], (48, 64)), [x.load()[:48, :64] for x in shapes.records]
+    export(net, tmp_path / "a.tflite", nms=False, int8=True, images=photos[:4])
+    found = Interpreter(str(tmp_path / "a.tflite")).get_signature_runner()(images=photos[0][None])
+    expected = run_candidates(net, resize=False)(photos[0])[1]
+    assert abs(found["scores"][0] - expected).mean() < 0.2 * expected.std()
+
+
+def test_onnx_with_a_loop_pads_an_image_that_has_nothing(trained, images, tmp_path):
+    options = {"class_agnostic": True, "score_threshold": 0.3}
+    export(trained[0], tmp_path / "a.onnx", **options)
+    batch = np.stack([images[0], images[0] * 0 + 128])
+    assert_same(load_detector(tmp_path / "a.onnx").run(batch), trained[0].detect(batch, **options))
+
+
 def test_a_broken_export_is_not_kept_and_leaves_the_old_file(trained, tmp_path, monkeypatch):
     def without_a_class(net, metadata, path):
         broken = net.copy("float32")

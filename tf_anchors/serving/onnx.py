@@ -8,8 +8,12 @@ import tensorflow as tf
 
 from tf_anchors.extras import optional
 from tf_anchors.models.detector import Detector
-from tf_anchors.serving.formats import METADATA, Metadata
+from tf_anchors.ops.detection import sides_in_image
+from tf_anchors.serving.formats import METADATA, Metadata, NmsOptions
 from tf_anchors.serving.graphs import Outputs, candidates, portable_detections
+
+_FEW_CLASSES = 8
+"""ONNX's own NMS op finds the best K of every class. Past this, a loop over all is faster."""
 
 
 def write_onnx(net: Detector, metadata: Metadata, path: Path) -> None:
@@ -18,9 +22,12 @@ def write_onnx(net: Detector, metadata: Metadata, path: Path) -> None:
 
     @tf.function(autograph=False)
     def serve(pixels: tf.Tensor) -> Outputs:
-        if metadata.nms and metadata.suppression:
-            return portable_detections(net, pixels, metadata.suppression)
-        return candidates(net, pixels)
+        options = metadata.suppression
+        if not (metadata.nms and options):
+            return candidates(net, pixels)
+        if len(net.class_names) > _FEW_CLASSES or options.class_agnostic:
+            return portable_detections(net, pixels, options)
+        return _suppressed_by_kernel(candidates(net, pixels), options)
 
     spec = tf.TensorSpec([None if metadata.nms else 1, *net.img_shape, 3], name="pixels")
     model, _ = convert.from_function(serve, [spec], opset=18, inputs_as_nchw=["pixels"])
@@ -30,6 +37,22 @@ def write_onnx(net: Detector, metadata: Metadata, path: Path) -> None:
         output.type.tensor_type.shape.dim[0].dim_param = "batch"
     model.metadata_props.add(key=METADATA, value=metadata.to_json())
     path.write_bytes(model.SerializeToString())
+
+
+def _suppressed_by_kernel(found: Outputs, options: NmsOptions) -> Outputs:
+    """As `detect`, except that equal scores of different classes go by class before anchor."""
+    sides = sides_in_image(found["boxes"])
+    has_area = (sides[..., :1] > 0) & (sides[..., 1:] > 0)
+    boxes, scores, columns, count = tf.image.combined_non_max_suppression(
+        found["boxes"][:, :, None],
+        found["scores"] * tf.cast(has_area, tf.float32),
+        options.max_detections,
+        options.max_detections,
+        options.iou_threshold,
+        options.score_threshold,
+    )
+    labels = (tf.cast(columns, tf.int32) + 1) * tf.cast(scores > 0, tf.int32)
+    return {"boxes": boxes, "scores": scores, "labels": labels, "count": count}
 
 
 def _take_images(graph: Any, metadata: Metadata) -> None:

@@ -5,7 +5,6 @@ BatchNorm and activations folded into the convolutions. The converter's own quan
 nothing, which would ruin scores and boxes, and it crashes on a graph with a loop.
 """
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tf_anchors.serving.calibration import Statistics, measure
+from tf_anchors.serving.equalise import equalise
+from tf_anchors.serving.flatbuffer import Graph
 
 _Op, _Type = schema.BuiltinOperator, schema.TensorType
 
@@ -44,39 +45,25 @@ def quantise(model: Any, content: bytes, images: Iterable[np.ndarray]) -> None:
         content: The same, as its file holds it.
         images: Typical uint8 `[H, W, 3]` images, to measure each tensor's range on.
     """
-    graph = _Graph(model)
+    graph = _Rewriter(model)
     inner = graph.leading_to_convolutions()
     watched = {x for op in inner for x in (*graph.activations(op), *op.outputs)}
     graph.statistics = measure(content, [x for x in watched if graph.is_float(x)], images)
+    equalise(graph, graph.statistics)
     for op in model.subgraphs[0].operators:
         graph.rewrite(op, op in inner)
     graph.finish()
 
 
-class _Graph:
+class _Rewriter(Graph):
     """The main graph, as its ops are rewritten in order. Tensors go by their indices."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.graph = model, model.subgraphs[0]
+        super().__init__(model)
         self.statistics: dict[int, Statistics] = {}
         self.ops: list[Any] = []
         self.twins: dict[int, int] = {}  # the int8 form of each float32 tensor that has one
         self.only_int8: set[int] = set()  # float32 tensors that no op writes any more
-
-    def kind(self, op: Any) -> int:
-        return self.model.operatorCodes[op.opcodeIndex].builtinCode
-
-    def is_float(self, index: int) -> bool:
-        return self.graph.tensors[index].type == _Type.FLOAT32
-
-    def is_constant(self, index: int) -> bool:
-        return self.model.buffers[self.graph.tensors[index].buffer].data is not None
-
-    def constant(self, index: int) -> np.ndarray:
-        tensor = self.graph.tensors[index]
-        return np.frombuffer(self.model.buffers[tensor.buffer].data, np.float32).reshape(
-            tensor.shape
-        )
 
     def activations(self, op: Any) -> list[int]:
         """The op's float32 inputs, but for a convolution's weights."""
@@ -187,19 +174,16 @@ class _Graph:
         values: np.ndarray | None = None,
         axis: int = 0,
     ) -> int:
-        tensor = copy.copy(self.graph.tensors[like])
+        index = self.copy(like)
+        tensor = self.graph.tensors[index]
         tensor.type, tensor.buffer = dtype, 0
-        tensor.name = f"quantised_{len(self.graph.tensors)}"
         tensor.quantization = schema.QuantizationParametersT()
         tensor.quantization.scale = np.atleast_1d(scale).astype(np.float32)
         tensor.quantization.zeroPoint = np.full(np.size(scale), zero, np.int64)
         tensor.quantization.quantizedDimension = axis
         if values is not None:
-            tensor.shape, tensor.buffer = values.shape, len(self.model.buffers)
-            self.model.buffers.append(schema.BufferT())
-            self.model.buffers[-1].data = np.frombuffer(values.tobytes(), np.uint8)
-        self.graph.tensors.append(tensor)
-        return len(self.graph.tensors) - 1
+            self.fill(index, values)
+        return index
 
     def _range_of(self, index: int) -> tuple[float, int]:
         rounding = self.graph.tensors[index].quantization
