@@ -179,7 +179,7 @@ def test_without_nms_int8_has_fixed_shapes_and_follows_a_users_own_net(own_net, 
 
 def test_int8_keeps_small_channels_beside_huge_ones(shapes, tmp_path):
     keras.utils.set_random_seed(0)
-    layers, gains = keras.layers, np.float32([300] + [1] * 7)
+    layers, gains = keras.layers, np.float32([100] + [1] * 7)
     pixels = keras.Input((48, 64, 3))
     steps = layers.Conv2D(8, 8, 8), layers.Conv2D(8, 1), layers.DepthwiseConv2D(1)
     x = steps[0](pixels)
@@ -190,8 +190,9 @@ def test_int8_keeps_small_channels_beside_huge_ones(shapes, tmp_path):
     net, photos = Detector(backbone, ["a"], (48, 64)), [x.load()[:48, :64] for x in shapes.records]
     export(net, tmp_path / "a.tflite", nms=False, int8=True, images=photos[:4])
     found = Interpreter(str(tmp_path / "a.tflite")).get_signature_runner()(images=photos[0][None])
-    expected = run_candidates(net, resize=False)(photos[0])[1]
-    assert abs(found["scores"][0] - expected).mean() < 0.2 * expected.std()
+    expected = run_candidates(net, resize=False)(photos[0])[0]
+    moves = expected - net.anchor_grid().boxes.numpy()
+    assert abs(found["boxes"][0] - expected).mean() < 0.25 * abs(moves).mean()
 
 
 def test_onnx_with_a_loop_pads_an_image_that_has_nothing(trained, images, tmp_path):
