@@ -44,11 +44,11 @@ def take_padded(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 
 def random_ranks(shape: TensorLike, seed: TensorLike) -> tf.Tensor:
     """Random float32 values to rank by, from two ints. `tf.random` gives others under XLA."""
-    key, stream = tf.unstack(tf.cast(seed, tf.uint64), 2)
+    key, stream = tf.unstack(tf.cast(seed, tf.int64), 2)  # GPUs cannot unstack uint64
     bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=shape,
-        key=key[None],
-        counter=tf.stack([tf.zeros_like(stream), stream]),
+        key=tf.cast(key[None], tf.uint64),
+        counter=tf.cast(tf.stack([tf.zeros_like(stream), stream]), tf.uint64),
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.int32,
     )
