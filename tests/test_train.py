@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import training_job
+from gpu_kernels import lacking_gpu_kernels
 from scenes import own_backbone, own_net, tiny_net
 from training_job import SETTINGS, job, normalised_job
 
-from tf_anchors import Dataset, Detector, TrainSettings, evaluate, load_model, train
+from tf_anchors import Dataset, Detector, Pipeline, TrainSettings, evaluate, load_model, train
+from tf_anchors.training.learner import Learner
 from tf_anchors.training.runs import Run
+from tf_anchors.training.settings import planned
 
 pytestmark = pytest.mark.slow
 
@@ -164,3 +167,12 @@ def test_the_best_epoch_is_kept_until_patience_runs_out(shapes, tmp_path, monkey
     assert listed == seen[0][1] and len(listed) == 10
     assert json.loads((tmp_path / "run.json").read_text())["data"]["training_images"] == 86
     assert train(own_net(), shapes, tmp_path, settings) == []
+
+
+@pytest.mark.parametrize("preset", ["lite", "ssd300"])
+def test_every_op_of_the_training_step_has_a_gpu_kernel(shapes, preset):
+    net = Detector.from_preset(preset, shapes.class_names, weights=None, width=0.05)
+    plan = planned({"freeze": 0}, net.recipe, 96, pretrained=True, precision="float32")
+    learner = Learner(net, plan, 100, tf.distribute.get_strategy())
+    batches = Pipeline(shapes, net.img_shape, 2, augmentation="jitter").batches()
+    assert not lacking_gpu_kernels(learner.step_function(batches.element_spec))

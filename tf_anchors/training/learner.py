@@ -1,6 +1,6 @@
 """One training step, on any number of replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,11 +49,23 @@ class Learner:
         self.state = {name: variable.value for name, variable in state.items()}
         self.state["step"] = tf.Variable(0, dtype=tf.int64)
 
+    def step_function(self, batch_spec: Any) -> Callable[[Any], tf.Tensor]:
+        """Trains on one of `Pipeline.batches`, and returns its `FIGURES`. It is traced once."""
+        return tf.function(
+            self._on_all_replicas, [batch_spec], autograph=False
+        ).get_concrete_function()
+
     def steps(self, batches: Any) -> Iterator[np.ndarray]:
-        """Trains on each of the distributed `Pipeline.batches`, and yields its `FIGURES`."""
-        step = tf.function(self._on_all_replicas, [batches.element_spec], autograph=False)
+        """Trains on each batch of a distributed dataset, as the next is asked for."""
+        step = self.step_function(batches.element_spec)
         for batch in batches:
-            yield step(batch).numpy()
+            try:
+                yield step(batch).numpy()
+            except tf.errors.ResourceExhaustedError:
+                raise MemoryError(
+                    f"A batch of {self._plan.batch_size} images does not fit in memory. "
+                    "Choose a smaller batch size or input size."
+                ) from None
 
     @contextmanager
     def _as_planned(self) -> Iterator[None]:
