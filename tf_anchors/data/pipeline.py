@@ -11,7 +11,6 @@ from tf_anchors.matching.assignment import IGNORED
 _CACHE_BYTES = 2**29
 _MOST_DETAIL = 3  # times the net's input: more than any zoom shows
 _MOSAIC_SHARE = 0.5
-_MOSAIC_EPOCHS = 0.85  # the rest show single images, as the model will see them in use
 
 
 class Pipeline:
@@ -94,8 +93,7 @@ class Pipeline:
         def example(epoch: tf.Tensor, index: tf.Tensor, present: tf.Tensor) -> tuple:
             seed = tf.stack([self.seed, (epoch + 1) * count + tf.cast(index, tf.int64)])
             cropped = epoch < epochs - plain_epochs
-            mosaics = cropped & (epoch < round(_MOSAIC_EPOCHS * epochs))
-            image, boxes, labels = self._example(index, seed, cropped, mosaics)
+            image, boxes, labels = self._example(index, seed, cropped)
             return image, (boxes, labels), present
 
         return (
@@ -106,9 +104,7 @@ class Pipeline:
             .prefetch(2)
         )
 
-    def _example(
-        self, index: tf.Tensor, seed: tf.Tensor, cropped: tf.Tensor, mosaics: tf.Tensor
-    ) -> Example:
+    def _example(self, index: tf.Tensor, seed: tf.Tensor, cropped: tf.Tensor) -> Example:
         def single() -> Example:
             return augment(
                 *self._read(index),
@@ -128,7 +124,7 @@ class Pipeline:
             examples = list(map(self._read, indices))
             return mosaic(examples, seed, self.img_shape, self.half_pixel_centres)
 
-        return tf.cond(mosaics & (chance < _MOSAIC_SHARE), tiled, single)
+        return tf.cond(cropped & (chance < _MOSAIC_SHARE), tiled, single)
 
     def _read(self, index: tf.Tensor) -> Example:
         parts = tf.numpy_function(self._load, [index], [tf.uint8, tf.float32, tf.int32], False)

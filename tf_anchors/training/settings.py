@@ -16,6 +16,7 @@ CHOICES = {
 _POSITIVE = ("epochs", "batch_size", "learning_rate", "patience")
 _FEWEST_TO_HOLD_OUT = 50
 _LARGE_DATA = 1000
+_PLAIN_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class TrainSettings:
     @property
     def reframed(self) -> float:
         """The share of the epochs that zoom and crop, for `fit_anchors`."""
-        if not self.plain_epochs:
-            return 1.0
-        return max(0.0, 1 - self.plain_epochs / (self.epochs or math.inf))
+        if self.plain_epochs is None or self.epochs is None:
+            return 1 - _PLAIN_SHARE
+        return max(0.0, 1 - self.plain_epochs / self.epochs)
 
 
 @dataclass(frozen=True)
@@ -108,5 +109,6 @@ def planned(
     )
     steps = math.ceil(images / given.get("batch_size", recipe.batch_size))
     epochs = recipe.epochs * min(1.0, _LARGE_DATA / images) ** (1 / 3)
-    epochs = max(epochs, recipe.least_steps / steps)
-    return replace(defaults, **{"epochs": math.ceil(epochs), **given})
+    epochs = given.get("epochs") or math.ceil(max(epochs, recipe.least_steps / steps))
+    defaults = replace(defaults, epochs=epochs, plain_epochs=round(_PLAIN_SHARE * epochs))
+    return replace(defaults, **given)
