@@ -132,12 +132,14 @@ class SSDNet(PerLevelMethods, Detector):
         self._geometry = geometry
         super().__init__(
             backbone,
-            params.class_names or range(1, params.num_classes),
+            params.class_names or list(map(str, range(1, params.num_classes))),
             params.img_shape,
             head=head,
             levels=geometry.levels,
             preprocessing=params.preprocessing,
-            **{"matcher": match_iou, "loss": multibox_loss} | kwargs,
+            matcher=kwargs.pop("matcher", None) or match_iou,
+            loss=kwargs.pop("loss", None) or multibox_loss,
+            **kwargs,
         )
 
     def _check_parts(self) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tf_anchors import Dataset, evaluate, load_image
 
-EXTRAS = ["PIL", "yaml", "matplotlib", "tqdm", "faster_coco_eval", "safetensors", "onnxruntime"]
+EXTRAS = ["PIL", "yaml", "matplotlib", "tqdm", "filelock", "safetensors", "onnxruntime"]
 
 
 def in_process(*arguments, blocked=()):

@@ -155,6 +155,14 @@ def test_a_matcher_of_the_users_own_is_not_stored_and_not_replaced_in_silence(tm
         loaded.compute_loss(IMAGES, OBJECTS, loaded(IMAGES))
 
 
+def test_a_backbone_that_adds_by_layer_and_by_operator_can_be_copied_and_loaded(tmp_path):
+    pixels = keras.Input((None, None, 3))
+    x = keras.layers.Conv2D(4, 8, 8)(pixels)
+    net = Detector(keras.Model(pixels, keras.layers.Add()([x, x]) + x), NAMES, (64, 80))
+    net.copy().save(tmp_path / "net.keras")
+    np.testing.assert_array_equal(ta.load_model(tmp_path / "net.keras")(IMAGES)[0], net(IMAGES)[0])
+
+
 def test_a_file_with_a_lambda_is_refused_and_its_net_can_still_be_copied(tmp_path):
     backbone = keras.Sequential(
         [keras.layers.Lambda(lambda x: 2 * x), keras.layers.Conv2D(4, 8, 8)]

@@ -46,12 +46,16 @@ def check_width(width: float) -> None:
 
 def check_strides(grid: AnchorGrid) -> None:
     """Refuses a level whose stride is plainly not that of its feature map."""
-    for k, (level, cells) in enumerate(zip(grid.levels, grid.feat_shapes, strict=True), 1):
-        stride, cells, image = np.array(level.stride or np.nan), np.array(cells), grid.img_shape
+    image = np.array(grid.img_shape)
+    for k, (level, cells) in enumerate(
+        zip(grid.levels, np.array(grid.feat_shapes), strict=True), 1
+    ):
+        if level.stride is None:
+            continue
         # An unpadded net loses a few cells at the border, but never half of them.
-        if ((cells - 1) * stride > image).any() or (
-            (cells + 2) * stride < 0.6 * np.array(image)
-        ).any():
+        too_long = (cells - 1) * level.stride > image
+        too_short = (cells + 2) * level.stride < 0.6 * image
+        if (too_long | too_short).any():
             raise ValueError(
                 f"Level {k} has a stride of {level.stride}, but its feature map has "
                 f"{cells[0]} x {cells[1]} cells for an image of {image[0]} x {image[1]}. "

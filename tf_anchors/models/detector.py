@@ -1,7 +1,6 @@
 """A backbone, a head, anchor levels, a matcher and a loss, put together as one Keras model."""
 
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,6 @@ from tf_anchors.anchors.grid import AnchorGrid, image_sides
 from tf_anchors.anchors.levels import AnchorLevel
 from tf_anchors.anchors.ssd import ssd_feat_shapes_from_net
 from tf_anchors.extras import check_backend
-from tf_anchors.files import upgraded
 from tf_anchors.graph import Size, TensorLike, as_tensor, op, shape_of
 from tf_anchors.matching.assignment import IGNORED, Assignment
 from tf_anchors.matching.atss import match_atss
@@ -34,9 +32,6 @@ from tf_anchors.ops.targets import Targets, encode_targets
 
 Matcher: TypeAlias = Callable[[AnchorGrid, tf.Tensor, tf.Tensor], Assignment]
 Loss: TypeAlias = Callable[[tf.Tensor, tf.Tensor, Targets], Losses]
-
-FORMAT_VERSION = 2
-"""Of the configuration and the layout of the weights in a `.keras` file."""
 
 
 @keras.saving.register_keras_serializable("tf_anchors")
@@ -244,9 +239,10 @@ class Detector(keras.Model):
         inputs = self.preprocessing.normalise(images)
         logits, deltas = (self._graph if tf.executing_eagerly() else self._forward)(inputs)
         grid = self._grid_on(logits, shape_of(inputs)[1:3])
-        own = {"activation": self.activation, "iou_threshold": self.iou_threshold}
-        heads = join_levels(logits), join_levels(deltas)
-        return detect(*heads, grid, scaling=self.scaling, **(own | options))
+        options.setdefault("iou_threshold", self.iou_threshold)
+        return detect(
+            logits, deltas, grid, activation=self.activation, scaling=self.scaling, **options
+        )
 
     @op
     def compute_loss(
@@ -275,7 +271,8 @@ class Detector(keras.Model):
                 raise ValueError("A detector takes no sample weights. Label a box -1 to ignore it.")
             counted = tf.where(sample_weight[:, None], targets.labels, IGNORED)
             targets = targets._replace(labels=counted)
-        losses = self.loss_function(*y_pred, targets)
+        logits, deltas = y_pred
+        losses = self.loss_function(logits, deltas, targets)
         if self._record:
             self._record(losses)
         # Each replica adds its own loss to the total, so they share the penalties.
@@ -346,15 +343,7 @@ class Detector(keras.Model):
     @property
     def identity(self) -> dict[str, Any]:
         """What tells this net from another, as JSON values that are the same in any process."""
-        shapes = [(tuple(weight.shape), weight.trainable) for weight in self.weights]
-        checksum = zlib.crc32(repr(shapes).encode())
-        return {
-            **configs.design_config(self.class_names, self.img_shape, self.levels),
-            "preprocessing": self.preprocessing.name,
-            "matcher": configs.function_config(self.matcher),
-            "loss": configs.function_config(self.loss_function),
-            "layers": f"{self.count_params():,} weights, checksum {checksum:08x}",
-        }
+        return configs.identity(self)
 
     def adapted(
         self,
@@ -381,15 +370,7 @@ class Detector(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         """What `save` stores beside the weights."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "best_threshold": self.best_threshold,
-            "frozen": [k for k, layer in enumerate(all_layers(self)) if not layer.trainable],
-            "matcher": configs.function_config(self.matcher),
-            "loss": configs.function_config(self.loss_function),
-            **self._parts_config(),
-        }
+        return configs.common_config(self) | self._parts_config()
 
     def _parts_config(self) -> dict[str, Any]:
         return {
@@ -402,14 +383,7 @@ class Detector(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Detector":
         """The inverse of `get_config`, for every format version."""
-        config = upgraded(config, FORMAT_VERSION, configs.UPGRADES)
-        net = cls._from_parts(config, dtype=keras.dtype_policies.get(config["dtype"]))
-        net.matcher = configs.function_from(config["matcher"], "matcher")
-        net.loss_function = configs.function_from(config["loss"], "loss_function")
-        net.best_threshold = config["best_threshold"]
-        for k, layer in enumerate(all_layers(net)):
-            layer.trainable = k not in config["frozen"]
-        return net
+        return configs.from_config(cls._from_parts, config)
 
     @classmethod
     def _from_parts(cls, config: dict[str, Any], **kwargs: Any) -> "Detector":

@@ -56,17 +56,15 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def _check(entry: dict[str, Any]) -> None:
-    name, module = entry["class_name"], entry.get("module")
+    name, module = entry["class_name"], str(entry.get("module"))
     if name == "function":
-        name = entry["config"]
-        allowed = name in dir(keras.activations) and name not in ("get", "serialize", "deserialize")
-        allowed = allowed and module in ("builtins", "keras.activations")
+        name = registered = entry["config"]
+        activations = set(dir(keras.activations)) - {"get", "serialize", "deserialize"}
+        allowed = name in activations and module in ("builtins", "keras.activations")
     else:
-        in_keras = isinstance(module, str) and _COMPUTING.fullmatch(module)
-        allowed = name in _MARKERS or (
-            in_keras and name[0].isupper() and not _REACHING.search(name)
-        )
-    registered = name if entry["class_name"] == "function" else entry.get("registered_name")
+        registered = entry.get("registered_name")
+        computing = bool(_COMPUTING.fullmatch(module)) and not _REACHING.search(name)
+        allowed = name in _MARKERS or (computing and name[0].isupper())
     if not allowed and registered not in keras.saving.get_custom_objects():
         raise ValueError(
             f"It names {name}, which could run code. Export the model from the program that "

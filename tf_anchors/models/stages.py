@@ -1,11 +1,11 @@
 """Finds the layers and the stages of any Keras backbone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
-Layer = keras.layers.Layer
+Layer: TypeAlias = keras.layers.Layer
 
 
 def all_layers(layer: Layer) -> list[Layer]:
