@@ -57,6 +57,7 @@ def test_the_command_trains_lite_from_the_hub_by_default(cli, hub, tmp_path, cap
     moved = [
         layer.name
         for layer in start.layers
+        if layer.weights
         if not all(
             map(np.array_equal, layer.get_weights(), trained.get_layer(layer.name).get_weights())
         )

@@ -143,7 +143,7 @@ def test_train_keeps_what_the_user_froze_and_minimises_their_loss(shapes, tmp_pa
     settings = TrainSettings(1, 8, 1e-6, freeze=1, augmentation="jitter", val_fraction=0)
     (figures,) = train(net, Dataset(shapes.records[:8], shapes.class_names), tmp_path, settings)
     terms = figures["classification"] + figures["localization"]
-    assert figures["loss"] == pytest.approx(terms + 1000 + 3 * 8, abs=0.01)
+    assert figures["loss"] == pytest.approx(terms + 1000 + 2 * 8, abs=0.01)
     weights = zip(backbone.weights, before, strict=True)
     moved = {x.path.split("/")[0] for x, old in weights if not np.array_equal(x, old)}
     assert moved == {"conv_4", "conv_8", "norm_8"}

@@ -12,10 +12,32 @@ class Recipe(NamedTuple):
     """Small data gets more epochs, to reach this."""
     batch_size: int
     learning_rate: float
+    freeze: int
+    augmentation: str
     backbone_rate: float
     """For a pretrained backbone. One with random weights learns at the full rate."""
-    freeze: int
+    optimizer: str
+    """For a pretrained backbone. One with random weights takes Muon."""
 
 
-LIGHT_RECIPE = Recipe(50, 400, batch_size=8, learning_rate=4e-3, backbone_rate=0.15, freeze=2)
-VGG_RECIPE = Recipe(10, 0, batch_size=4, learning_rate=1e-3, backbone_rate=0.1, freeze=2)
+LIGHT_RECIPE = Recipe(
+    epochs=42,
+    least_steps=400,
+    batch_size=8,
+    learning_rate=4e-3,
+    freeze=2,
+    augmentation="mosaic",
+    backbone_rate=0.15,
+    optimizer="muon",
+)
+# On VGG's wide kernels, Muon takes half as long again and learns no more.
+VGG_RECIPE = Recipe(
+    epochs=10,
+    least_steps=0,
+    batch_size=4,
+    learning_rate=1e-3,
+    freeze=2,
+    augmentation="jitter",
+    backbone_rate=0.05,
+    optimizer="muon_head",
+)

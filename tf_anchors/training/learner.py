@@ -1,5 +1,6 @@
 """One training step, on any number of replicas."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ FIGURES = ("loss", "classification", "localization")
 
 _WARM_UP_SHARE, _MOST_WARM_UP = 0.1, 500
 _MOST_MOMENTUM = 0.9
+_PREDICTOR_INPUTS = 3 * 3 * 64  # up to which a predictor learns at the full rate
 
 
 class Learner:
@@ -105,15 +107,20 @@ class Learner:
     def _rules(self) -> list[Rule]:
         pretrained = {id(weight) for weight in self.net.pretrainable_weights}
         predicting = {id(weight) for layer in self.net.predictors for weight in layer.weights}
-        rules = []
+        kind, rules = self._plan.optimizer, []
         for weight in self._weights:
-            # A depthwise kernel, or one with a handful of filters, is no matrix to speak of.
-            matrix = weight.ndim > 1 and min(weight.shape[-2:]) > 1 and id(weight) not in predicting
-            muon = matrix and self._plan.optimizer == "muon"
+            # A depthwise kernel is a handful of taps a channel, and no matrix.
+            matrix = weight.ndim > 1 and min(weight.shape[-2:]) > 1
             if id(weight) in pretrained:
-                rules.append(Rule(muon, self._plan.backbone_rate, relative=True))
+                rules.append(Rule(matrix and kind == "muon", self._plan.backbone_rate, True))
+            elif kind == "adamw" or not matrix:
+                rules.append(Rule())
+            elif id(weight) in predicting:
+                # Adam moves every weight alike, so the more inputs, the further an output jumps.
+                inputs = math.prod(weight.shape[:-1])
+                rules.append(Rule(share=min(1.0, math.sqrt(_PREDICTOR_INPUTS / inputs))))
             else:
-                rules.append(Rule(muon))
+                rules.append(Rule(muon=True))
         return rules
 
     def _on_all_replicas(self, batch: Any) -> tf.Tensor:

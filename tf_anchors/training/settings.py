@@ -10,7 +10,7 @@ from tf_anchors.models.recipe import Recipe
 MAX_BATCH_SIZE = 4096
 CHOICES = {
     "precision": ("float32", "mixed_bfloat16", "mixed_float16"),
-    "optimizer": ("muon", "adamw"),
+    "optimizer": ("muon", "muon_head", "adamw"),
     "augmentation": ("mosaic", "jitter", "ssd"),
 }
 _POSITIVE = ("epochs", "batch_size", "learning_rate", "patience")
@@ -79,12 +79,12 @@ class Plan:
     freeze: int
     precision: str
     backbone_rate: float
+    optimizer: str
+    augmentation: str
     val_fraction: float
     weight_decay: float = 0.05
     plain_epochs: int = 0
     seed: int = 0
-    optimizer: str = "muon"
-    augmentation: str = "mosaic"
     patience: int | None = None
 
 
@@ -93,7 +93,8 @@ def planned(
 ) -> Plan:
     """Fills in what is not `given`, for a net with this recipe and this many images.
 
-    >>> recipe = Recipe(50, 400, batch_size=8, learning_rate=0.004, backbone_rate=0.1, freeze=0)
+    >>> from tf_anchors.models.recipe import LIGHT_RECIPE
+    >>> recipe = LIGHT_RECIPE._replace(epochs=50, least_steps=400, batch_size=8)
     >>> sizes = 40, 300, 50_000
     >>> [planned({}, recipe, n, pretrained=True, precision="float32").epochs for n in sizes]
     [80, 50, 14]
@@ -105,6 +106,8 @@ def planned(
         freeze=recipe.freeze,
         precision=precision,
         backbone_rate=recipe.backbone_rate if pretrained else 1.0,
+        optimizer=recipe.optimizer if pretrained else "muon",
+        augmentation=recipe.augmentation,
         val_fraction=0.1 if images >= _FEWEST_TO_HOLD_OUT else 0.0,
     )
     steps = math.ceil(images / given.get("batch_size", recipe.batch_size))
