@@ -120,25 +120,24 @@ def describe_positives(
         return label, *describe(scene, matches._replace(found=label > 0))
 
     def match(boxes: tf.Tensor, labels: tf.Tensor) -> Tables:
-        scene = _masked(checked_scene(boxes, labels, rule.anchors, rule.lattice), rule.mask)
+        scene = checked_scene(boxes, labels, rule.anchors, rule.lattice)
+        batch, _, count = scene.sizes
+        if rule.mask is not None:
+            scene = dataclasses.replace(scene, usable=tf.broadcast_to(rule.mask, [batch, count]))
         labels, *tables = describe_matches(scene, rule.negative_iou, force, label_and_describe)
-        if scene.usable is not None:
-            labels = tf.where(scene.usable | ~scene.valid[:, None], labels, IGNORED)
-        return labels, *tables
+        return _ignore_unusable(scene, labels), *tables
 
     return per_batch(match, boxes, labels)
 
 
-def _masked(scene: Scene, usable: tf.Tensor | None) -> Scene:
-    """The scene, with only these anchors usable, and none that has no area."""
+def _ignore_unusable(scene: Scene, labels: tf.Tensor) -> tf.Tensor:
+    """Ignores the anchors that are masked or have no area. Neither kind matches anything."""
+    usable = scene.usable
     if scene.lattice is None:
         ymin, xmin, ymax, xmax = scene.anchor_columns
         has_area = (ymax > ymin) & (xmax > xmin)
         usable = has_area if usable is None else usable & has_area
-    if usable is None:
-        return scene
-    batch, _, count = scene.sizes
-    return dataclasses.replace(scene, usable=tf.broadcast_to(usable, [batch, count]))
+    return labels if usable is None else tf.where(usable | ~scene.valid[:, None], labels, IGNORED)
 
 
 def describe_matches(scene: Scene, floor: tf.Tensor, force: Force, describe: Describe) -> Tables:

@@ -1,7 +1,7 @@
 """A matcher's inputs, checked: a batch of objects, and the anchors to match them with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import tensorflow as tf
@@ -64,6 +64,13 @@ class Scene:
         """The number of the first anchor of each object's image."""
         _, per_image, count = self.sizes
         return objects // per_image * count
+
+    def padded_to(self, slots: Size) -> "Scene":
+        """The same scene, with padding added so that M is `slots`."""
+        batch, per_image, count = self.sizes
+        more = [[0, 0], [0, slots - per_image]]
+        boxes, labels = tf.pad(self.boxes, [*more, [0, 0]]), tf.pad(self.labels, more)
+        return replace(self, boxes=boxes, labels=labels, sizes=(batch, slots, count))
 
     def marked(self, table: tf.Tensor) -> tf.Tensor:
         """A `[B, ...]` result, with `INVALID` or NaN throughout each image that has a bad value."""

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_anchors.graph import repeat_while
-from tf_anchors.matching.bipartite import bipartite
-from tf_anchors.matching.geometry import TINY, corners, iou
+from tf_anchors.graph import put, repeat_while
+from tf_anchors.matching.bipartite import Choice, bipartite
+from tf_anchors.matching.geometry import TINY, centre_distance, corners, iou
 from tf_anchors.matching.matches import Describe, Force, Matches, Tables
 from tf_anchors.matching.merit import Merit, best_in_rows, reaches
 from tf_anchors.matching.scene import Scene
@@ -27,9 +27,8 @@ def match_by_sweep(scene: Scene, floor: tf.Tensor, force: Force, describe: Descr
     owner = _best_objects(scene, scene.boxes, floor)
     forced = tf.zeros_like(owner, tf.bool)
     if force == "bipartite":
-        holder = tf.reshape(
-            bipartite(scene, scene.labels > 0, scene.usable).objects, tf.shape(owner)
-        )
+        claims = bipartite(scene, scene.labels > 0, scene.usable, _first_choices(scene))
+        holder = tf.reshape(claims.objects, tf.shape(owner))
         forced = holder >= 0
         owner = tf.where(forced, holder, owner)
     elif force == "ties":
@@ -45,17 +44,17 @@ def match_by_sweep(scene: Scene, floor: tf.Tensor, force: Force, describe: Descr
     return tuple(map(scene.marked, tables))
 
 
-def _sweep(boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor) -> tf.Tensor:
+def _sweep(boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor, together: int = 1) -> tf.Tensor:
     """Folds `visit(state, number, corners [B, 1])` over the objects, up to the last real one."""
     real = tf.reduce_any(boxes[..., 2] > boxes[..., 0], axis=0)
     end = tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
-    table = tf.pad(tf.transpose(boxes, [1, 2, 0]), [[0, _UNROLLED], [0, 0], [0, 0]])  # [M, 4, B]
+    table = tf.pad(tf.transpose(boxes, [1, 2, 0]), [[0, together], [0, 0], [0, 0]])  # [M, 4, B]
 
     def step(first: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        block = tf.slice(table, [first, 0, 0], [_UNROLLED, 4, tf.shape(table)[2]])
-        for k, box in enumerate(tf.unstack(block[..., None], _UNROLLED)):
+        block = tf.slice(table, [first, 0, 0], [together, 4, tf.shape(table)[2]])
+        for k, box in enumerate(tf.unstack(block[..., None], together)):
             state = visit(state, first + k, tf.unstack(box, 4))
-        return first + _UNROLLED, state
+        return first + together, state
 
     return repeat_while(lambda first, _: first < end, step, (tf.constant(0), start))[1]
 
@@ -71,7 +70,7 @@ def _best_objects(scene: Scene, boxes: tf.Tensor, floor: tf.Tensor) -> tf.Tensor
         key = tf.bitcast(iou(box, scene.anchor_columns), tf.int32) & (-2 * flag) | number
         return tf.maximum(key, best) | tf.where(tf.abs(key - best) < close, flag, 0)
 
-    best = _sweep(boxes, visit, tf.zeros([batch, count], tf.int32))
+    best = _sweep(boxes, visit, tf.zeros([batch, count], tf.int32), _UNROLLED)
     unsettled = tf.not_equal(best & flag, 0) & (best >= tf.bitcast(floor, tf.int32) - close)
     owner = tf.where(unsettled, -1, tf.minimum(best & (flag - 1), per_image - 1))
     return _settle(scene, boxes, owner) + tf.range(batch)[:, None] * per_image
@@ -95,14 +94,32 @@ def _settle(scene: Scene, boxes: tf.Tensor, owner: tf.Tensor) -> tf.Tensor:
     return repeat_while(lambda owner: tf.reduce_min(owner) < 0, step, (owner,))[0]
 
 
+def _usable_iou(scene: Scene, box: list[tf.Tensor]) -> tf.Tensor:
+    overlap = iou(box, scene.anchor_columns)
+    return overlap if scene.usable is None else tf.where(scene.usable, overlap, 0.0)
+
+
+def _first_choices(scene: Scene) -> Choice:
+    """Each object's best usable anchor."""
+    batch, per_image, count = scene.sizes
+
+    def visit(best: tf.Tensor, number: tf.Tensor, box: list[tf.Tensor]) -> tf.Tensor:
+        merit = Merit(_usable_iou(scene, box), centre_distance(box, scene.anchor_columns))
+        anchor = best_in_rows(merit, tf.range(count))
+        return put(best, number[None], tf.where(tf.reduce_max(merit.iou, axis=1) > 0, anchor, -1)[None])
+
+    best = _sweep(scene.boxes, visit, tf.fill([per_image, batch], -1))
+    objects, best = tf.range(batch * per_image), tf.reshape(tf.transpose(best), [-1])
+    found = (best >= 0) & (scene.labels_of(objects) > 0)
+    return Choice(objects, scene.first_anchor(objects) + tf.maximum(best, 0), found)
+
+
 def _tied_for_best(scene: Scene, boxes: tf.Tensor) -> tf.Tensor:
     """`[B, N]` bool: the usable anchors that tie for the best of one of these boxes."""
     batch, _, count = scene.sizes
 
     def visit(tied: tf.Tensor, _number: tf.Tensor, box: list[tf.Tensor]) -> tf.Tensor:
-        overlap = iou(box, scene.anchor_columns)
-        if scene.usable is not None:
-            overlap = tf.where(scene.usable, overlap, 0.0)
+        overlap = _usable_iou(scene, box)
         highest = tf.reduce_max(overlap, axis=1, keepdims=True)
         return tied | reaches(overlap, tf.maximum(highest, TINY))
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tf_anchors.anchors.ssd import LayerAnchors
-from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph, shape_of
+from tf_anchors.graph import TensorLike, as_tensor, compiled_if_static, op, run_as_graph, shape_of
 from tf_anchors.matching.geometry import TINY
 from tf_anchors.matching.iou import describe_matches
 from tf_anchors.matching.matches import Matches, Tables
@@ -20,6 +21,8 @@ from tf_anchors.ops.targets import Targets, deltas_to
 
 PerLevel: TypeAlias = Sequence[TensorLike]
 PerClass: TypeAlias = dict[int, tf.Tensor]
+
+_SLOTS = 64 * 4 ** np.arange(12, dtype=np.int32)
 
 
 class PerLevelMethods:
@@ -172,15 +175,21 @@ def _encode(
         deltas = deltas_to(scene.boxes, matches.object, matches.anchor_box, matches.found, scaling)
         return label, deltas, tf.where(matches.forced, 1.0, matches.iou)
 
+    def split(table: tf.Tensor) -> list[tf.Tensor]:
+        parts = tf.split(table[0], [h * w * a for h, w, a in shapes], num=len(shapes))
+        pairs = zip(parts, shapes, strict=True)
+        return [tf.reshape(part, [*shape, *table.shape[2:]]) for part, shape in pairs]
+
+    def encode() -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
+        classes, deltas, scores = describe_matches(scene, tf.constant(TINY), "bipartite", describe)
+        return split(tf.cast(classes, tf.int64)), split(deltas), split(scores)
+
     scene = checked_scene(boxes[None], labels[None], anchors, None)
-    tables = describe_matches(scene, tf.constant(TINY), "bipartite", describe)
-    classes, deltas, score = (tf.squeeze(table, 0) for table in tables)
-
-    def split(values: tf.Tensor, *depth: int) -> list[tf.Tensor]:
-        parts = tf.split(values, [h * w * a for h, w, a in shapes], num=len(shapes))
-        return [tf.reshape(x, [*shape, *depth]) for x, shape in zip(parts, shapes, strict=True)]
-
-    return split(tf.cast(classes, tf.int64)), split(deltas, 4), split(score)
+    # Every anchor gets a result here, which XLA works out several times as fast as plain ops.
+    # Padding costs it nothing, and lets one compilation serve nearly any number of objects.
+    if anchors.shape.is_fully_defined():
+        scene = scene.padded_to(tf.reduce_min(tf.where(_SLOTS >= scene.sizes[1], _SLOTS, 2**30)))
+    return compiled_if_static(encode, anchors)
 
 
 def _decode(
