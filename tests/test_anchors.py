@@ -139,6 +139,45 @@ def test_feature_shapes_are_static_where_they_can_be():
     assert rows == 5 and keras.Model(layer, columns)(tf.zeros([1, 5, 9, 4, 2])) == 9
 
 
+@pytest.mark.parametrize("depth", [(12,), (2, 6)], ids=["BHWD", "BHWAC"])
+def test_a_grid_takes_layer_outputs_and_their_shapes(depth):
+    level, array = AnchorLevel([(20, 30), (50, 25)], stride=None), np.zeros((3, 5, 7, *depth))
+    expected = reference.AnchorGrid([(level.sizes, None, 0.5)], [array], (80, 120)).boxes
+    assert len(expected) == 5 * 7 * 2
+
+    def boxes(layer):
+        return AnchorGrid([level], [layer], (80, 120)).boxes
+
+    tensor, symbolic = tf.constant(array), keras.Input(array.shape[1:])
+    for layer in (array, tensor, symbolic):
+        np.testing.assert_allclose(boxes(layer), expected, atol=1e-6)
+        np.testing.assert_allclose(boxes(layer.shape), expected, atol=1e-6)
+
+    @tf.function(input_signature=[tf.TensorSpec([None] * array.ndim, tf.float64)])
+    def at_run_time(layer):
+        return boxes(layer), boxes(tf.shape(layer))
+
+    np.testing.assert_allclose(at_run_time(tensor), [expected] * 2, atol=1e-6)
+    unknown_batch = tf.TensorSpec([None, *array.shape[1:]])
+    assert tf.function(boxes).get_concrete_function(unknown_batch).output_shapes == (70, 4)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([np.zeros((1, 5, 7, 3, 4))], "predicts 3 anchors per cell"),
+        ([np.zeros((5, 7, 8))], r"not \(5, 7, 8\)"),
+        (np.zeros((1, 5, 7, 8)), "a list"),
+        ({"P3": np.zeros((1, 5, 7, 8))}, "a list"),
+        ([keras.Input((None, 7, 8))], "inside a layer's call"),
+        ([(None, None, 7, 8)], "tf.shape"),
+    ],
+)
+def test_a_layer_that_gives_no_grid_is_named(layers, message):
+    with pytest.raises(ValueError, match=message):
+        AnchorGrid([AnchorLevel([(20, 30), (50, 25)], stride=8)], layers, (40, 56))
+
+
 def test_a_level_is_immutable_and_survives_json():
     level = AnchorLevel(np.array([[3, 4.5]]), (8, 4), offset=0)
     assert AnchorLevel.from_json(level.to_json()) == level

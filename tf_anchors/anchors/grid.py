@@ -1,20 +1,25 @@
 """Tiles anchor levels over feature maps."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_anchors.anchors.levels import AnchorLevel, faster_rcnn_level
-from tf_anchors.graph import Size, TensorLike, as_tensor, op, require, run_as_graph
+from tf_anchors.graph import Size, TensorLike, as_tensor, op, require, run_as_graph, shape_of
 
 MAX_ANCHORS = 20_000_000
 """The most anchors in one grid. A feature pyramid on an 8K frame has 6 million."""
 
 _Levels = tuple[AnchorLevel, ...]
 _BORDER_SLACK = 1e-3  # pixels; more than a fractional stride's rounding error
+_SYMBOLIC = (
+    "A Keras tensor of unknown height or width has no grid yet. "
+    "Give the model's input a size, or build the grid inside a layer's call."
+)
 
 
 class Lattice(NamedTuple):
@@ -39,7 +44,9 @@ class AnchorGrid:
 
     Args:
         levels: One `AnchorLevel` per feature map.
-        feat_shapes: `(H, W)` or `(H, W, A)` of each map, as ints or tensors.
+        feat_shapes: For each map, its `(H, W)` or `(H, W, A)`, as ints or tensors. Or a layer's
+            output on it, `[B, H, W, D]` or `[B, H, W, A, C]`, as a tensor, a Keras tensor or an
+            array. Or the shape of that output.
         img_shape: The image's (height, width) in pixels, as ints or tensors.
 
     >>> grid = AnchorGrid([AnchorLevel([(8, 16)], stride=8)], [(1, 2)], (8, 16))
@@ -54,6 +61,11 @@ class AnchorGrid:
         self.levels = tuple(levels)
         if not self.levels or not all(isinstance(x, AnchorLevel) for x in self.levels):
             raise ValueError(f"levels must be a list of one or more AnchorLevel, not {levels!r}.")
+        if isinstance(feat_shapes, Mapping) or _is_layer(feat_shapes):
+            raise ValueError(
+                "feat_shapes must be a list with one shape or layer output per level, in the "
+                f"levels' order, not one {type(feat_shapes).__name__}."
+            )
         shapes = _items(feat_shapes)
         if len(shapes) != len(self.levels):
             raise ValueError(
@@ -155,6 +167,8 @@ def _sizes(name: str, shape: TensorLike) -> tuple[Size, ...]:
     sizes: list[Size] = []
     for size in _items(shape):
         known = tf.get_static_value(size) if tf.is_tensor(size) else size
+        if isinstance(size, keras.KerasTensor):
+            raise ValueError(_SYMBOLIC)
         if known is None and size is not None:
             sizes.append(as_tensor(size, tf.int32))
         elif known is None or not 1 <= known < 2**31 or known != int(known):
@@ -174,10 +188,27 @@ def _items(values: TensorLike) -> list[Any]:
     return tf.unstack(values) if known is None else list(known)
 
 
-def _map_shape(shape: TensorLike, level: AnchorLevel) -> tuple[Size, ...]:
-    sizes = _sizes("A feature shape", shape)
-    if len(sizes) not in (2, 3):
-        raise ValueError(f"A feature shape must be (H, W) or (H, W, A), not {shape!r}.")
+def _is_layer(value: TensorLike) -> bool:
+    """Whether it is a layer's output. No shape, and no table of shapes, has this many axes."""
+    shape = getattr(value, "shape", ())
+    return tf.TensorShape(shape).rank in (4, 5)
+
+
+def _map_shape(given: TensorLike, level: AnchorLevel) -> tuple[Size, ...]:
+    """A map's checked (H, W), from any of the forms that `feat_shapes` holds."""
+    if _is_layer(given):
+        if isinstance(given, keras.KerasTensor) and None in given.shape[1:3]:
+            raise ValueError(_SYMBOLIC)
+        shape = shape_of(given) if tf.is_tensor(given) else list(given.shape)
+    elif len(getattr(given, "shape", ())) > 1:
+        raise ValueError(f"A layer must be [B, H, W, D] or [B, H, W, A, C], not {given.shape}.")
+    else:
+        shape = _items(given)
+    if len(shape) not in (2, 3, 4, 5):
+        raise ValueError(
+            f"A feature shape must be (H, W), (H, W, A) or a layer's whole shape, not {given!r}."
+        )
+    sizes = _sizes("A feature shape", shape if len(shape) < 4 else shape[1:-1])
     if len(sizes) == 3 and isinstance(sizes[2], int) and sizes[2] != len(level.sizes):
         raise ValueError(
             f"A head predicts {sizes[2]} anchors per cell, but its level has {len(level.sizes)}."

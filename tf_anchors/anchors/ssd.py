@@ -32,9 +32,10 @@ def ssd_feat_shapes_from_net(
     """
     shapes = []
     for layer in predictions:
-        if len(layer.shape) < 4:
+        shape = tf.TensorShape(layer.shape)
+        if shape.rank is not None and shape.rank < 4:
             raise ValueError(f"A prediction layer must be [B, H, W, A, C], not {layer.shape}.")
-        known = list(layer.shape[1:4])
+        known = [None] * 3 if shape.rank is None else list(shape[1:4])
         if None in known and default_shapes is not None:
             return default_shapes
         shapes.append([_size(layer, i) if n is None else n for i, n in enumerate(known, 1)])

@@ -77,6 +77,8 @@ class AnchorGrid:
         parts = []
         for raw, shape in zip(levels, feat_shapes, strict=True):
             level = Level(*raw)
+            shape = np.shape(shape) if np.ndim(shape) > 1 else shape  # a layer's output
+            shape = shape[1:] if len(shape) > 3 else shape
             centres = _centres(level, shape, img_shape)[:, :, None]
             half = np.asarray(level.sizes) / 2
             parts.append(np.concatenate([centres - half, centres + half], -1).reshape(-1, 4))
