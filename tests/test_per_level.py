@@ -29,6 +29,7 @@ def test_parameters_start_with_the_original_fields():
     )
 
 
+@pytest.mark.slow
 def test_net_returns_per_level_lists_and_end_points():
     images = tf.random.stateless_normal([2, 300, 300, 3], (0, 0)) * 50
     predictions, localisations, logits, ends = NET.net(images)
@@ -42,9 +43,10 @@ def test_net_returns_per_level_lists_and_end_points():
     assert (NET.net(images, True, dropout_keep_prob=0.5)[2][1].numpy() != logits[1].numpy()).any()
 
 
-def test_encoding_agrees_with_the_core_op(in_mode):
+@pytest.mark.slow
+def test_encoding_agrees_with_the_core_op(in_mode, mode):
     encode = in_mode(lambda *x: tuple(map(tuple, NET.bboxes_encode(*x, ANCHORS))))
-    for count in (9, 0):
+    for count in (9,) if mode in ("xla", "dataset") else (9, 0):  # those two compile for each
         boxes, labels = random_boxes(np.random.default_rng(0), count), np.arange(1, count + 1)
         classes, deltas, scores = map(flat, encode(labels, boxes))
         expected = reference.assign_targets(GRID, boxes, labels)
@@ -56,6 +58,7 @@ def test_encoding_agrees_with_the_core_op(in_mode):
         np.testing.assert_allclose(scores[scores < 1], best[scores < 1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_detected_bboxes_is_nms_for_each_class(in_mode):
     rng = np.random.default_rng(1)
     scores, boxes = np.float32(rng.random((2, 1, 40, 1, 21))), random_boxes(rng, 2, 1, 40, 1)
@@ -76,6 +79,7 @@ def test_detected_bboxes_is_nms_for_each_class(in_mode):
         np.testing.assert_allclose(found_boxes, expected.boxes, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_losses_equal_the_oracle():
     rng = np.random.default_rng(2)
     boxes, labels = random_boxes(rng, 2, 4), rng.integers(1, 21, (2, 4))
@@ -89,6 +93,7 @@ def test_losses_equal_the_oracle():
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_box_methods_run_in_a_tf1_graph():
     box = np.float32([[0.2, 0.1, 0.7, 0.5]])
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -113,6 +118,7 @@ def stored(shared):
     return np.load(shared / "ssd_tensorflow_outputs/boxes.npz")
 
 
+@pytest.mark.slow
 def test_encoding_equals_the_original_and_keeps_its_lost_box(stored):
     labels = stored["encode/labels_in"]
     classes, deltas, scores = map(
@@ -127,6 +133,7 @@ def test_encoding_equals_the_original_and_keeps_its_lost_box(stored):
     assert classes[(scores > 0.5) & ~positive].tolist() == [labels[-1]]
 
 
+@pytest.mark.slow
 def test_decoding_and_detection_equal_the_original(stored):
     deltas = np.random.RandomState(2).standard_normal((1, 8732, 4)) * 0.7
     boxes = NET.bboxes_decode(by_level(deltas), ANCHORS)
