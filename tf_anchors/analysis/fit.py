@@ -15,8 +15,8 @@ import tensorflow as tf
 from tf_anchors.analysis.analyze import GOOD_IOU, best_anchors, coverage, objects_of
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
 from tf_anchors.anchors.levels import AnchorLevel
-from tf_anchors.data.augment import random_window, seen_through
 from tf_anchors.data.records import Dataset
+from tf_anchors.data.windows import WHOLE, random_window, seen_through
 from tf_anchors.graph import run_as_graph
 from tf_anchors.matching.windows import fit_shapes
 
@@ -57,7 +57,7 @@ def fit_anchors(data: Dataset, grid: AnchorGrid, *, reframed: float = 0.0, seed:
     Args:
         data: The objects.
         grid: Where to start, with static shapes.
-        reframed: The share of images to zoom out and crop first, as training does.
+        reframed: The share of images to zoom and crop first, as training does.
         seed: The same seed gives the same anchors.
     """
     boxes, _, record = objects_of(data)
@@ -73,9 +73,12 @@ def fit_anchors(data: Dataset, grid: AnchorGrid, *, reframed: float = 0.0, seed:
     seen, unseen = (_as_trained(boxes[x], record[x], reframed, rng) for x in (~held, held))
 
     samples = _varied(seen, rng)
-    sizes = _refine(samples, grid, _swap_search(samples[:_TABLE_SAMPLES], grid, rng))
+    coarse = _swap_search(samples[:_TABLE_SAMPLES], grid, rng)
+    sizes = _in_pyramid_order(_refine(samples, grid, _in_pyramid_order(coarse, grid)), grid)
+    ends = np.cumsum([len(level.sizes) for level in grid.levels])
+    by_level = np.split(sizes.astype(float) * grid.img_shape, ends[:-1])
     fitted = _with_sizes(
-        grid, [sorted(x.round(1).clip(min=1).tolist(), key=np.prod) for x in sizes]
+        grid, [sorted(x.round(1).clip(min=1).tolist(), key=np.prod) for x in by_level]
     )
     before, after = (best_anchors(unseen, x)[0] for x in (grid, fitted))
     if after.mean() <= before.mean() or np.mean(_worth(after)) <= np.mean(_worth(before)):
@@ -87,6 +90,18 @@ def fit_anchors(data: Dataset, grid: AnchorGrid, *, reframed: float = 0.0, seed:
 def _worth(iou: Any) -> tf.Tensor:
     """What an object's best IoU adds to the goal: itself, and a smooth step at 0.5."""
     return iou + _RECALL_WEIGHT * tf.sigmoid((iou - GOOD_IOU) / _RECALL_SOFTNESS)
+
+
+def _in_pyramid_order(sizes: np.ndarray, grid: AnchorGrid) -> np.ndarray:
+    """With one anchor per cell, hands out `[S, 2]` sizes so that coarser maps get larger ones.
+
+    There the size alone says which level learns an object. Coverage would as soon put a large
+    object on the finest map, whose cells see the least of it.
+    """
+    if len(sizes) > len(grid.levels):
+        return sizes
+    coarseness = np.argsort(-np.array(grid.level_counts), kind="stable").argsort()
+    return sizes[np.argsort(sizes.prod(axis=1))][coarseness]
 
 
 def _with_sizes(grid: AnchorGrid, sizes: list[Any]) -> AnchorGrid:
@@ -106,7 +121,7 @@ def _as_trained(
     seeds, moved = rng.integers(2**31, size=(len(draws), 2)), rng.random(len(draws)) < share
 
     def view(own: tf.Tensor, seed: tf.Tensor, moved: tf.Tensor) -> tf.Tensor:
-        window = tf.where(moved, random_window(own, seed), [0.0, 0.0, 1.0, 1.0])
+        window = tf.where(moved, random_window(own, seed), WHOLE)
         return tf.boolean_mask(*seen_through(window, own))
 
     views = tf.data.Dataset.from_tensor_slices((tf.gather(images, draws), seeds, moved)).map(view)
@@ -174,8 +189,8 @@ def _slope(boxes: tf.Tensor, lattice: Lattice, blur: tf.Tensor) -> tf.Tensor:
     return tape.gradient(goal, lattice.size) * lattice.size
 
 
-def _refine(boxes: np.ndarray, grid: AnchorGrid, sizes: np.ndarray) -> list[np.ndarray]:
-    """Climbs from normalised `[S, 2]` sizes. Returns each level's `[A, 2]` in pixels.
+def _refine(boxes: np.ndarray, grid: AnchorGrid, sizes: np.ndarray) -> np.ndarray:
+    """Climbs from normalised `[S, 2]` sizes, and returns where it ends.
 
     Steps follow the gradient's sign and shrink, so a shape with few objects moves as freely as
     one with many.
@@ -185,5 +200,4 @@ def _refine(boxes: np.ndarray, grid: AnchorGrid, sizes: np.ndarray) -> list[np.n
         lattice = grid.lattice._replace(size=tf.constant(size))
         slope = run_as_graph(_slope, samples, lattice, tf.constant(step * _BLUR, tf.float32))
         size = size * np.exp(step * np.sign(slope))
-    ends = np.cumsum([len(level.sizes) for level in grid.levels])
-    return np.split(size.T.astype(float) * grid.img_shape, ends[:-1])
+    return size.T
