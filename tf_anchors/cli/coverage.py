@@ -6,11 +6,13 @@ from typing import Any
 from tf_anchors.analysis import plot
 from tf_anchors.analysis.analyze import analyze
 from tf_anchors.analysis.fit import fit_anchors
+from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.anchors.storage import save_anchors
-from tf_anchors.cli.models import grid_from
 from tf_anchors.cli.printing import print_json, print_table
 from tf_anchors.data.read import read_dataset
+from tf_anchors.data.records import Dataset
 from tf_anchors.files import check_free
+from tf_anchors.models.grids import grid_of
 from tf_anchors.training.settings import TrainSettings
 
 _COLUMNS = {
@@ -22,9 +24,17 @@ _COLUMNS = {
 _MATCHER_NAMES = {"iou": "IoU", "atss": "ATSS"}
 
 
+def _grid(args: Namespace) -> AnchorGrid:
+    return grid_of(args.preset, args.anchors, args.size)
+
+
+def _data(args: Namespace) -> Dataset:
+    return read_dataset(args.data, args.split, format=args.data_format)
+
+
 def run_analyze(args: Namespace) -> None:
-    grid = grid_from(args)
-    report = analyze(read_dataset(args.data, args.split), grid, matcher=args.matcher).as_dict()
+    grid = _grid(args)
+    report = analyze(_data(args), grid, matcher=args.matcher).as_dict()
     (print_json if args.json else print_analysis)(report)
 
 
@@ -65,8 +75,8 @@ def _by(pair: list[float]) -> str:
 def run_fit(args: Namespace) -> None:
     for path in filter(None, (args.out, args.plot)):
         check_free(path, args.overwrite)
-    grid, reframed = grid_from(args), TrainSettings().reframed if args.for_training else 0
-    fit = fit_anchors(read_dataset(args.data, args.split), grid, reframed=reframed, seed=args.seed)
+    grid, reframed = _grid(args), TrainSettings().reframed if args.for_training else 0
+    fit = fit_anchors(_data(args), grid, reframed=reframed, seed=args.seed)
     save_anchors(fit.grid, args.out, overwrite=args.overwrite)
     if args.plot:
         figure = plot.plot_coverage({"before": fit.before, "after": fit.after})
@@ -81,7 +91,7 @@ def run_fit(args: Namespace) -> None:
 
 def run_plot(args: Namespace) -> None:
     check_free(args.out, args.overwrite)
-    grid, data = grid_from(args), read_dataset(args.data, args.split)
+    grid, data = _grid(args), _data(args)
     if not 1 <= args.image <= len(data.records):
         raise ValueError(f"--image must be from 1 to {len(data.records)}, not {args.image}.")
     record = data.records[args.image - 1]

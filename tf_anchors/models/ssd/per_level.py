@@ -28,10 +28,7 @@ _SLOTS = 64 * 4 ** np.arange(12, dtype=np.int32)
 class PerLevelMethods:
     """The methods of `SSDNet` that need no weights. They also run in a `tf.compat.v1` graph."""
 
-    @property
-    def params(self) -> SSDParams:
-        """The net's parameters. To change one, make a new net."""
-        return vars(self)["_params"]
+    params: SSDParams
 
     @op
     def bboxes_encode(
@@ -188,7 +185,7 @@ def _encode(
     # Every anchor gets a result here, which XLA works out several times as fast as plain ops.
     # Padding costs it nothing, and lets one compilation serve nearly any number of objects.
     if anchors.shape.is_fully_defined():
-        scene = scene.padded_to(tf.reduce_min(tf.where(_SLOTS >= scene.sizes[1], _SLOTS, 2**30)))
+        scene = scene.padded_to(tf.reduce_min(tf.where(scene.sizes[1] <= _SLOTS, _SLOTS, 2**30)))
     return compiled_if_static(encode, anchors)
 
 
