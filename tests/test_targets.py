@@ -174,6 +174,14 @@ def test_xla_holds_no_table_of_all_pairs():
     assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= 8732 * 8
 
 
+@slow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_batch_with_no_proposals_gives_empty_targets(compiled):
+    assign = tf.function(assign_targets, jit_compile=True) if compiled else assign_targets
+    found = assign(tf.zeros([2, 0, 4]), tf.constant([HALVES] * 2), tf.ones([2, 2], tf.int32))
+    assert found.deltas.shape == (2, 0, 4)
+
+
 def test_an_anchor_with_no_area_is_ignored():
     proposals = [[HALVES[0], [0, 0, 0, 0]], HALVES]
     found = match_iou(proposals, [[HALVES[0]], [HALVES[1]]], [[4], [5]])

@@ -110,10 +110,10 @@ def _match(
         anchor += scene.first_anchor(objects)[:, None]
         objects = tf.broadcast_to(objects[:, None], tf.shape(anchor))
         rows = possible_rows(tf.reshape(merit.iou > 0, [-1]))
-        pairs = tf.nest.map_structure(
+        objects, anchor, merit = tf.nest.map_structure(
             lambda field: tf.gather(tf.reshape(field, [-1]), rows), (objects, anchor, merit)
         )
-        return _assign(scene, *pairs, force)
+        return _assign(scene, objects, anchor, merit, force)
 
     return per_batch(match, boxes, labels)
 

@@ -1,4 +1,9 @@
-"""Matching by IoU thresholds, as in SSD, RetinaNet and Faster R-CNN."""
+"""Matching by IoU thresholds, as in SSD, RetinaNet and Faster R-CNN.
+
+Three searches give the same result. `pairs` lists the pairs that can matter, with plain ops. XLA
+needs fixed shapes, so there `chunks` works through a grid's windows, and `sweep` takes the rest.
+docs/matching.md has the argument.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -142,6 +147,11 @@ def _ignore_unusable(scene: Scene, labels: tf.Tensor) -> tf.Tensor:
 
 def describe_matches(scene: Scene, floor: tf.Tensor, force: Force, describe: Describe) -> Tables:
     """Tables `[B, N, ...]` on each anchor's forced object, or else its best from `floor` up."""
+
+    if scene.anchors.shape[-2] == 0:  # XLA cannot compile a search among no anchors
+        nothing = tf.zeros([scene.sizes[0], 0], tf.int32)
+        overlap, found = tf.cast(nothing, tf.float32), nothing > 0
+        return describe(scene, Matches(nothing, scene.anchors, overlap, found, found))
 
     def search() -> Tables:
         if not under_xla():

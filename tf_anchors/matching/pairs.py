@@ -124,10 +124,8 @@ def _force_bipartite(scene: Scene, pairs: _Pairs) -> _Pairs:
         objects = true_positions(claims.holding)
         return _Pairs.of(scene, objects, tf.gather(claims.anchors, objects))
 
-    served = tf.size(tf.unique(first.anchor).y)
-    return tf.cond(
-        served < tf.reduce_sum(tf.cast(wanting, tf.int32)), settle_clashes, lambda: first
-    )
+    served, wanted = tf.size(tf.unique(first.anchor).y), tf.reduce_sum(tf.cast(wanting, tf.int32))
+    return tf.cond((served < wanted) & (scene.sizes[2] > 0), settle_clashes, lambda: first)
 
 
 def _force_ties(scene: Scene, pairs: _Pairs) -> _Pairs:

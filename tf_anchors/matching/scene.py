@@ -39,7 +39,7 @@ class Scene:
     labels: tf.Tensor  # [B, M], 0 for padding
     valid: tf.Tensor  # [B] bool: no bad value. Outside XLA, a bad value is an error.
     anchors: tf.Tensor  # [N, 4] or [B, N, 4]
-    anchor_columns: list[tf.Tensor]  # their `corners`, taken once and not in each step of a loop
+    anchor_columns: list[tf.Tensor]  # their `corners`, taken once rather than in each loop
     sizes: tuple[Size, Size, Size]  # B, M and N
     lattice: Lattice | None  # if the anchors are a grid
     usable: tf.Tensor | None = None  # [B, N] bool, unless all anchors are
@@ -184,7 +184,7 @@ def _inspect(
     # One more row stands in for the culprit where there are no boxes.
     kinds, labels = (tf.pad(tf.reshape(x, [-1]), [[0, 1]]) for x in (fault, labels))
     boxes = tf.pad(tf.reshape(boxes, [-1, 4]), [[0, 1], [0, 0]])
-    culprit = tf.argmax(kinds)
+    culprit = tf.argmax(tf.cast(kinds, tf.float32))  # a GPU has no argmax of int32
     kind, label, box = (tf.gather(x, culprit) for x in (kinds, labels, boxes))
     good = tf.equal(fault, 0)
     # XLA compiles no op on strings, so each fault has an assertion of its own.

@@ -44,7 +44,9 @@ def match_by_sweep(scene: Scene, floor: tf.Tensor, force: Force, describe: Descr
     return tuple(map(scene.marked, tables))
 
 
-def _sweep(boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor, together: int = 1) -> tf.Tensor:
+def _sweep(
+    boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor, together: int = 1
+) -> tf.Tensor:
     """Folds `visit(state, number, corners [B, 1])` over the objects, up to the last real one."""
     real = tf.reduce_any(boxes[..., 2] > boxes[..., 0], axis=0)
     end = tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
@@ -106,7 +108,9 @@ def _first_choices(scene: Scene) -> Choice:
     def visit(best: tf.Tensor, number: tf.Tensor, box: list[tf.Tensor]) -> tf.Tensor:
         merit = Merit(_usable_iou(scene, box), centre_distance(box, scene.anchor_columns))
         anchor = best_in_rows(merit, tf.range(count))
-        return put(best, number[None], tf.where(tf.reduce_max(merit.iou, axis=1) > 0, anchor, -1)[None])
+        return put(
+            best, number[None], tf.where(tf.reduce_max(merit.iou, axis=1) > 0, anchor, -1)[None]
+        )
 
     best = _sweep(scene.boxes, visit, tf.fill([per_image, batch], -1))
     objects, best = tf.range(batch * per_image), tf.reshape(tf.transpose(best), [-1])

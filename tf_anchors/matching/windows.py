@@ -88,7 +88,7 @@ def find_windows(fit: ShapeFit, lattice: Lattice, floor: tf.Tensor) -> Windows:
     position, reach, overlap = fit.position, fit.reach, fit.overlap
     if not under_xla():
         kept = true_positions(tf.reshape(live, [-1]))
-        row, shape, live = kept // shapes, kept % shapes, tf.constant(True)
+        row, shape = kept // shapes, kept % shapes
         shared = tf.gather(tf.reshape(shared, [-1]), kept)
         position, reach, overlap = (
             tf.gather(tf.reshape(x, [2, -1]), kept, axis=1) for x in (position, reach, overlap)
@@ -110,6 +110,6 @@ def find_windows(fit: ShapeFit, lattice: Lattice, floor: tf.Tensor) -> Windows:
     fields = [row, corner, columns, row_pitch, column_pitch, rows * columns]
     if under_xla():
         fields = [tf.reshape(tf.where(live, field, 0), [-1]) for field in fields]
-    *fields, count = fields
+    row, corner, columns, row_pitch, column_pitch, count = fields
     end = tf.cumsum(count)
-    return Windows(*fields, end - count, end)
+    return Windows(row, corner, columns, row_pitch, column_pitch, end - count, end)
