@@ -198,15 +198,15 @@ def test_data_without_objects_is_refused():
 
 
 @pytest.mark.slow
-def test_memory_grows_by_under_100_bytes_a_detection():
-    """That is 1 GB for 50,000 images of 200 detections."""
+def test_memory_grows_by_under_60_bytes_a_detection():
+    """That is 600 MB for 50,000 images of 200 detections."""
     image = scored([A, B], [A] + [FAR] * 199, np.linspace(1, 0.1, 200))
     tracemalloc.start()
     tables = judge([image] * 3000)
     coco_tables(*tables), voc_curves(*tables)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100 * 200 * 3000
+    assert peak < 60 * 200 * 3000
 
 
 def numbers(path, columns):

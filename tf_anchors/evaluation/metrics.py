@@ -93,8 +93,9 @@ def coco_figures(tables: list[np.ndarray]) -> dict[str, float | None]:
 
 def _by_class(detections: DetectionTable, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each label with the rows of its detections, by falling score and then in the order given."""
-    order = np.argsort(detections.labels, kind="stable")
-    ends = np.bincount(detections.labels, minlength=labels.max() + 1).cumsum()
-    for label in labels.tolist():
-        rows = order[ends[label - 1] : ends[label]]
+    order = np.argsort(detections.labels, kind="stable").astype(np.uint32)
+    wanted = labels.astype(detections.labels.dtype)
+    bounds = detections.labels[order].searchsorted([wanted, wanted + 1])
+    for label, start, end in zip(labels.tolist(), *bounds, strict=True):
+        rows = order[start:end]
         yield label, rows[np.argsort(-detections.scores[rows], kind="stable")]

@@ -4,8 +4,8 @@ Images are judged a few hundred at a time, and only some 30 bytes a detection ou
 memory stays small. Boxes here are in pixels.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -78,23 +78,25 @@ class _Pairs(NamedTuple):
     same_class: np.ndarray
 
 
-_Table = TypeVar("_Table", Scored, DetectionTable, ObjectTable)
+_Table = TypeVar("_Table", DetectionTable, ObjectTable)
 
 
 def judge(images: Iterable[Scored], voc_iou: float = 0.5) -> tuple[DetectionTable, ObjectTable]:
     """Judges the detections of one or more images."""
-    stream = iter(images)
-    detections: list[DetectionTable] = []
-    objects: list[ObjectTable] = []
+    stream, done = iter(images), 0
+    # These grow in place. Joining a list of chunks at the end would hold everything twice.
+    stores = [[bytearray() for _ in kind._fields] for kind in (DetectionTable, ObjectTable)]
     while chunk := list(islice(stream, _CHUNK)):
-        tables = _judge_chunk(chunk, len(objects) * _CHUNK, voc_iou)
-        detections.append(tables[0])
-        objects.append(tables[1])
-    return _joined(detections), _joined(objects)
+        tables = _judge_chunk(chunk, done, voc_iou)
+        for store, column in zip(chain(*stores), chain(*tables), strict=True):
+            store.extend(column.tobytes())
+        done += len(chunk)
+    return _from_bytes(stores[0], tables[0]), _from_bytes(stores[1], tables[1])
 
 
-def _joined(tables: Sequence[_Table]) -> _Table:
-    return type(tables[0])(*map(np.concatenate, zip(*tables, strict=True)))
+def _from_bytes(stores: list[bytearray], like: _Table) -> _Table:
+    pairs = zip(stores, like, strict=True)
+    return type(like)(*(np.frombuffer(x, y.dtype).reshape(-1, *y.shape[1:]) for x, y in pairs))
 
 
 def _judge_chunk(
@@ -103,8 +105,10 @@ def _judge_chunk(
     numbers = np.arange(first, first + len(images), dtype=np.int32)
     detection_image = numbers.repeat([len(image.scores) for image in images])
     object_image = numbers.repeat([len(image.labels) for image in images])
-    chunk = _joined(images)
-    chunk = chunk._replace(crowd=chunk.crowd | (chunk.labels < 1))
+    chunk = Scored(*map(np.concatenate, zip(*images, strict=True)))
+    chunk = chunk._replace(
+        labels=chunk.labels.astype(np.int32), crowd=chunk.crowd | (chunk.labels < 1)
+    )
     detection, target = _touching(images)
     labels = chunk.labels[target]
     pairs = _Pairs(detection, target, (chunk.found_labels[detection] == labels) | (labels < 1))
