@@ -5,9 +5,16 @@ import pytest
 import tensorflow as tf
 from scenes import BAD_VALUE, MAPS, random_boxes, ssd300_grid
 
-from tf_anchors import AnchorGrid, AnchorLevel, decode_boxes, detect, encode_boxes, reference
+from tf_anchors import (
+    AnchorGrid,
+    AnchorLevel,
+    decode_boxes,
+    decode_heads,
+    detect,
+    encode_boxes,
+    reference,
+)
 from tf_anchors.ops import candidates
-from tf_anchors.ops.detection import decode_heads
 
 ANCHORS = ssd300_grid().boxes.numpy()
 
@@ -202,7 +209,7 @@ def test_decoded_heads_hold_every_box_and_score(activation):
     np.testing.assert_allclose(boxes, [[[0, -0.25, 1, 0.75], [0, 0.75, 1, 1.75]]], atol=1e-6)
     expected = [[0.75], [0.5]] if activation == "softmax" else [[0.5, 0.75], [0.8, 0.8]]
     np.testing.assert_allclose(scores[0], expected, atol=1e-6)
-    twin = reference.detection.decode_heads(logits, np.zeros((2, 4)), grid, activation=activation)
+    twin = reference.decode_heads(logits, np.zeros((2, 4)), grid, activation=activation)
     np.testing.assert_allclose(twin[1], scores, atol=1e-6)
 
 

@@ -7,17 +7,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from gpu_kernels import lacking_gpu_kernels
 from scenes import BAD_VALUE, random_boxes
-from tensorflow.python.framework import kernels
 
-from tf_anchors import Targets, assign_targets, multibox_loss, reference, sample_targets
+from tf_anchors import (
+    Targets,
+    assign_targets,
+    focal_loss,
+    giou_loss,
+    multibox_loss,
+    reference,
+    rpn_loss,
+    sample_targets,
+)
 from tf_anchors.matching.assignment import INVALID
-from tf_anchors.ops.focal import focal_loss
-from tf_anchors.ops.giou import giou_loss
-from tf_anchors.ops.losses import rpn_loss
-from tf_anchors.reference import losses as oracle
 
-ORACLES = oracle.focal_loss, oracle.giou_loss
+ORACLES = reference.focal_loss, reference.giou_loss
 THREE_MODES = pytest.mark.parametrize("mode", ["eager", "function", "xla"])
 
 
@@ -174,7 +179,7 @@ def test_boxes_with_no_area_give_a_giou_loss_with_modest_gradients():
     with tf.GradientTape() as tape:
         tape.watch(boxes)
         losses = giou_loss(boxes[:, None], boxes)
-    np.testing.assert_allclose(losses, oracle.giou_loss(boxes[:, None], boxes), atol=1e-6)
+    np.testing.assert_allclose(losses, reference.giou_loss(boxes[:, None], boxes), atol=1e-6)
     assert np.abs(tape.gradient(losses, boxes)).max() < 100
 
 
@@ -194,7 +199,7 @@ def test_rpn_loss_equals_the_oracle_in_every_mode(in_mode):
     run = in_mode(lambda *x: with_gradients(*x, loss=rpn_loss))
     for arrays in (problem(0, classes=2), problem(1, classes=3, spread=90)):
         for columns in (1, 2):
-            assert_agrees_with(oracle.rpn_loss, run, (arrays[0][..., :columns], *arrays[1:]))
+            assert_agrees_with(reference.rpn_loss, run, (arrays[0][..., :columns], *arrays[1:]))
 
 
 def test_every_sampled_anchor_gets_a_gradient_from_rpn_loss():
@@ -291,25 +296,9 @@ def test_a_saved_loss_still_has_its_gradient(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [multibox_loss, focal_and_giou, rpn])
 def test_every_op_has_a_gpu_kernel(loss):
-    if not tf.test.is_built_with_cuda():
-        pytest.skip("needs the kernel registry of a CUDA build")
     specs = [tf.TensorSpec([None] * x.ndim, x.dtype) for x in problem(0)]
     traced = tf.function(partial(with_gradients, loss=loss)).get_concrete_function(*specs)
-    graph = traced.graph.as_graph_def()
-
-    def runs(kernel, node):
-        types = [(node.attr[x.name], x.allowed_values.list.type) for x in kernel.constraint]
-        fits = all(given.type in allowed for given, allowed in types if given.type)
-        return kernel.device_type in ("GPU", "DEFAULT") and fits
-
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    lacking = {
-        (node.op, tf.as_dtype(node.attr["T"].type or 1).name)
-        for node in nodes
-        if node.op != "Const"  # the texts of errors stay on the host
-        and not any(runs(k, node) for k in kernels.get_registered_kernels_for_op(node.op).kernel)
-    }
-    assert not lacking
+    assert not lacking_gpu_kernels(traced)
 
 
 TWO_REPLICAS = """
