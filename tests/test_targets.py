@@ -166,12 +166,16 @@ def test_a_batch_with_no_objects_is_all_background_under_xla():
 
 
 @slow
-def test_xla_holds_no_table_of_all_pairs():
-    boxes = random_boxes(np.random.default_rng(8), 300)
-    assign = tf.function(lambda *x: assign_targets(GRID, *x), jit_compile=True)
-    program = assign.experimental_get_compiler_ir(boxes, np.ones(300, np.int32))("hlo")
-    shapes = re.findall(r"\[([\d,]+)\]", program)
-    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= 8732 * 8
+def test_a_large_batch_under_xla_is_exact_and_holds_no_table_of_all_pairs():
+    grid = AnchorGrid([AnchorLevel([(20, 30), (50, 25)], stride=4)], [(12, 16)], (48, 64))
+    rng = np.random.default_rng(8)
+    boxes, labels = random_boxes(rng, 40, 50, smallest=0.2), rng.integers(1, 9, (40, 50))
+    boxes[:, 45:] = 0
+    assign = tf.function(lambda *x: assign_targets(grid, *x), jit_compile=True)
+    assert_same(assign(boxes, labels), reference.assign_targets(grid, boxes, labels))
+    shapes = re.findall(r"\[([\d,]+)\]", assign.experimental_get_compiler_ir(boxes, labels)("hlo"))
+    largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    assert largest == 40 * 384 * 4  # the deltas
 
 
 @slow
@@ -182,6 +186,7 @@ def test_a_batch_with_no_proposals_gives_empty_targets(compiled):
     assert found.deltas.shape == (2, 0, 4)
 
 
+@slow
 def test_an_anchor_with_no_area_is_ignored():
     proposals = [[HALVES[0], [0, 0, 0, 0]], HALVES]
     found = match_iou(proposals, [[HALVES[0]], [HALVES[1]]], [[4], [5]])
@@ -207,6 +212,7 @@ def test_a_tied_anchor_goes_to_its_own_best_object():
     assert assign_targets(anchors, boxes, [1, 2]).labels.numpy().tolist() == [1, 2]
 
 
+@slow
 @pytest.mark.parametrize("ragged_rank", [1, 2])
 def test_ragged_input_equals_each_image_alone(ragged_rank):
     rng = np.random.default_rng(4)

@@ -65,6 +65,11 @@ class Scene:
         _, per_image, count = self.sizes
         return objects // per_image * count
 
+    def slots_in_use(self) -> tf.Tensor:
+        """How many of the M slots it takes to reach the last real object of any image."""
+        real = tf.reduce_any(tf.not_equal(self.labels, 0), axis=0)
+        return tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
+
     def padded_to(self, slots: Size) -> "Scene":
         """The same scene, with padding added so that M is `slots`."""
         batch, per_image, count = self.sizes

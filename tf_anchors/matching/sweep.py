@@ -45,11 +45,14 @@ def match_by_sweep(scene: Scene, floor: tf.Tensor, force: Force, describe: Descr
 
 
 def _sweep(
-    boxes: tf.Tensor, visit: Callable[..., tf.Tensor], start: tf.Tensor, together: int = 1
+    scene: Scene,
+    boxes: tf.Tensor,
+    visit: Callable[..., tf.Tensor],
+    start: tf.Tensor,
+    together: int = 1,
 ) -> tf.Tensor:
     """Folds `visit(state, number, corners [B, 1])` over the objects, up to the last real one."""
-    real = tf.reduce_any(boxes[..., 2] > boxes[..., 0], axis=0)
-    end = tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
+    end = scene.slots_in_use()
     table = tf.pad(tf.transpose(boxes, [1, 2, 0]), [[0, together], [0, 0], [0, 0]])  # [M, 4, B]
 
     def step(first: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -72,7 +75,7 @@ def _best_objects(scene: Scene, boxes: tf.Tensor, floor: tf.Tensor) -> tf.Tensor
         key = tf.bitcast(iou(box, scene.anchor_columns), tf.int32) & (-2 * flag) | number
         return tf.maximum(key, best) | tf.where(tf.abs(key - best) < close, flag, 0)
 
-    best = _sweep(boxes, visit, tf.zeros([batch, count], tf.int32), _UNROLLED)
+    best = _sweep(scene, boxes, visit, tf.zeros([batch, count], tf.int32), _UNROLLED)
     unsettled = tf.not_equal(best & flag, 0) & (best >= tf.bitcast(floor, tf.int32) - close)
     owner = tf.where(unsettled, -1, tf.minimum(best & (flag - 1), per_image - 1))
     return _settle(scene, boxes, owner) + tf.range(batch)[:, None] * per_image
@@ -112,7 +115,7 @@ def _first_choices(scene: Scene) -> Choice:
             best, number[None], tf.where(tf.reduce_max(merit.iou, axis=1) > 0, anchor, -1)[None]
         )
 
-    best = _sweep(scene.boxes, visit, tf.fill([per_image, batch], -1))
+    best = _sweep(scene, scene.boxes, visit, tf.fill([per_image, batch], -1))
     objects, best = tf.range(batch * per_image), tf.reshape(tf.transpose(best), [-1])
     found = (best >= 0) & (scene.labels_of(objects) > 0)
     return Choice(objects, scene.first_anchor(objects) + tf.maximum(best, 0), found)
@@ -127,4 +130,4 @@ def _tied_for_best(scene: Scene, boxes: tf.Tensor) -> tf.Tensor:
         highest = tf.reduce_max(overlap, axis=1, keepdims=True)
         return tied | reaches(overlap, tf.maximum(highest, TINY))
 
-    return _sweep(boxes, visit, tf.zeros([batch, count], tf.bool))
+    return _sweep(scene, boxes, visit, tf.zeros([batch, count], tf.bool))
