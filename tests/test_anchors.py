@@ -26,6 +26,7 @@ def test_anchors_flatten_as_level_row_column_anchor():
     assert grid.inside.numpy().tolist() == [True] * 8 + [False] * 2
 
 
+@pytest.mark.slow
 def test_a_grid_with_run_time_shapes_equals_the_oracle(in_mode):
     raw = [([(20, 30), (9, 4)], (8, 6), 0.5), ([(7, 5), (3, 8)], 16, 0), ([(50, 70)], None, 0.5)]
 
@@ -75,6 +76,7 @@ def test_recipes_equal_the_oracle(name, arguments):
         assert (ours.stride, ours.offset) == theirs[1:]
 
 
+@pytest.mark.slow
 def test_per_level_anchors_equal_the_oracle(in_mode):
     def build(image):
         size = tf.shape(image)

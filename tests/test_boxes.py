@@ -16,6 +16,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.slow
 def test_box_ops_equal_the_oracle(in_mode):
     def all_ops(module, boxes, anchors, deltas):
         return (
@@ -50,6 +51,7 @@ def test_huge_deltas_decode_to_a_capped_box():
     np.testing.assert_allclose(box, [1 - 62.5, 2 - 125, 1 + 62.5, 2 + 125], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_float16_pixel_boxes_give_right_ious(in_mode):
     boxes = np.float16([[0, 0, 300, 300], [0, 0, 300, 600], [5, 5, 5, 5]])
     found = in_mode(ta.pairwise_iou)(boxes, boxes)
