@@ -2,17 +2,14 @@
 
 import gzip
 import json
-import os
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
+from benchmarks.sets import DATA
 from tf_anchors import reference
-
-DATA = Path(os.environ.get("TF_ANCHORS_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
 def _ssd(side, chain, wide, strides, maps):
@@ -21,13 +18,19 @@ def _ssd(side, chain, wide, strides, maps):
     return levels, [(n, n) for n in maps], (side, side)
 
 
+def _on_image(levels, height, width):
+    maps = [(-(-height // level.stride), -(-width // level.stride)) for level in levels]
+    return levels, maps, (height, width)
+
+
 def fpn(height, width):
-    levels = reference.fpn_levels()
-    return (
-        levels,
-        [(-(-height // x.stride), -(-width // x.stride)) for x in levels],
-        (height, width),
-    )
+    """RetinaNet's pyramid, with nine anchors a cell."""
+    return _on_image(reference.fpn_levels(), height, width)
+
+
+def atss_pyramid(height, width):
+    """The pyramid of the ATSS paper, with one square anchor of 8 strides a cell."""
+    return _on_image(reference.fpn_levels(scale=8, octaves=1, ratios=[1]), height, width)
 
 
 SSD300 = _ssd(
@@ -37,18 +40,16 @@ SSD300 = _ssd(
     (8, 16, 32, 64, 100, 300),
     (38, 19, 10, 5, 3, 1),
 )
-SSD512 = _ssd(
-    512,
-    (20.48, 51.2, 133.12, 215.04, 296.96, 378.88, 460.8, 542.72),
-    range(1, 5),
-    (8, 16, 32, 64, 128, 256, 512),
-    (64, 32, 16, 8, 4, 2, 1),
-)
 FPN = fpn(800, 1344)
+RPN = _on_image([reference.faster_rcnn_level()], 600, 800)
 
 
 def anchors_of(grid):
     return np.float32(reference.AnchorGrid(*grid).boxes)
+
+
+def in_pixels(boxes, grid):
+    return np.float32(boxes * np.tile(grid[2], 2))
 
 
 def random_boxes(rng, count, smallest=0.03, largest=0.8):
@@ -94,27 +95,54 @@ def bccd():
     return _padded([boxes(path) for path in sorted((DATA / "bccd/Annotations").iterdir())[:32]])
 
 
-def heads(batch, classes, grid=SSD300, background=None, spread=1.5, threshold=0.01):
+def padded_to(count, make):
+    case = make()
+    extra = [(0, 0), (0, count - case["labels"].shape[1])]
+    boxes = np.pad(case["boxes"], [*extra, (0, 0)])
+    return case | {"boxes": boxes, "labels": np.pad(case["labels"], extra)}
+
+
+def atss_scene(batch, objects, size, force):
+    return generated(batch, objects, atss_pyramid(*size), exactly=batch == 1) | {"force": force}
+
+
+def heads(batch, classes, grid=SSD300):
     """Noise under a background bias, as after training, and a few objects with many anchors."""
     rng = np.random.default_rng(classes)
     anchors = anchors_of(grid)
-    logits = rng.standard_normal((batch, len(anchors), classes), np.float32) * spread
+    logits = rng.standard_normal((batch, len(anchors), classes), np.float32) * 1.5
     deltas = rng.standard_normal((batch, len(anchors), 4), np.float32) * 0.5
     scene = generated(batch, 8, grid, classes=classes)
     targets = reference.assign_targets(anchors, scene["boxes"], scene["labels"], force="ties")
-    if background != 0:
-        logits[..., 0] += 9
-        image, anchor = np.nonzero(targets.labels)
-        logits[image, anchor, targets.labels[image, anchor]] += 10
-        deltas[image, anchor] += targets.deltas[image, anchor]
-    return {
-        "anchors": anchors,
-        "logits": logits,
-        "deltas": deltas,
-        "labels": targets.labels,
-        "wanted": np.float32(targets.deltas),
-        "threshold": threshold,
-    }
+    logits[..., 0] += 9
+    image, anchor = np.nonzero(targets.labels)
+    logits[image, anchor, targets.labels[image, anchor]] += 10
+    deltas[image, anchor] += targets.deltas[image, anchor]
+    wanted = {"labels": targets.labels, "wanted": np.float32(targets.deltas)}
+    return {"anchors": anchors, "logits": logits, "deltas": deltas, **wanted}
+
+
+def sigmoid_heads(batch, classes, grid=SSD300):
+    """Scores around 0.01, which is where a RetinaNet starts."""
+    case = heads(batch, classes + 1, grid)
+    return {"logits": case["logits"][..., 1:] - 4.6, "labels": case["labels"]}
+
+
+def rpn_heads(batch, grid=RPN):
+    rng, count = np.random.default_rng(3), len(anchors_of(grid))
+    logits = rng.standard_normal((batch, count, 1), np.float32)
+    deltas = rng.standard_normal((batch, count, 4), np.float32) * 0.5
+    return {"grid": grid, "logits": logits, "deltas": deltas}
+
+
+def rpn_targets(batch, sampled=False):
+    scene = generated(batch, 8, RPN, classes=2)
+    rule = {"positive_iou": 0.7, "negative_iou": 0.3, "force": "ties", "scaling": (1, 1, 1, 1)}
+    targets = reference.assign_targets(anchors_of(RPN), scene["boxes"], scene["labels"], **rule)
+    if sampled:
+        draws = np.random.default_rng(0).random(targets.labels.shape)
+        targets = reference.sample_targets(targets, draws)
+    return rpn_heads(batch) | {"labels": targets.labels, "wanted": np.float32(targets.deltas)}
 
 
 def box_sets(count, grid):
@@ -122,51 +150,68 @@ def box_sets(count, grid):
     return {"anchors": anchors, "boxes": random_boxes(rng, count or len(anchors))}
 
 
-def picture():
-    return {"images": np.random.default_rng(0).integers(0, 256, (1, 300, 300, 3), np.uint8)}
+def photo():
+    """A uint8 camera frame, of smooth patches with some noise."""
+    rng = np.random.default_rng(0)
+    patches = rng.integers(0, 224, (12, 16, 3), np.uint8).repeat(40, 0).repeat(40, 1)
+    return patches + rng.integers(0, 32, patches.shape, np.uint8)
 
 
+def threshold_for(scores, candidates=1000):
+    """The score above which this many lie. It gives nets with random weights equal work in NMS."""
+    return float(np.sort(np.ravel(scores))[-candidates - 1])
+
+
+_FEW_OBJECTS = {
+    "32 images, about 3 objects": partial(generated, 32, 3),
+    "32 images, about 8 objects": partial(generated, 32, 8),
+    "32 images of VOC2007": voc2007,
+    "32 images of BCCD": bccd,
+}
+_ONE_AT_A_TIME = {"32 images of about 3 objects, one at a time": partial(generated, 32, 3)}
+_MANY_BOXES = {"201,600 boxes": partial(box_sets, None, FPN)}
+
+# By the function that each contender's module has for them, and in the order in which they run.
 CASES = {
-    "targets": {
-        "32 images, about 3 objects": partial(generated, 32, 3),
-        "32 images, about 8 objects": partial(generated, 32, 8),
+    "assign_targets": {
+        **_FEW_OBJECTS,
         "32 images, about 150 objects": partial(generated, 32, 150),
-        "32 images of VOC2007": voc2007,
-        "32 images of BCCD": bccd,
-        "1 image, no objects": partial(generated, 1, 0, exactly=True),
+        **{
+            f"{name}, padded to 100": partial(padded_to, 100, x) for name, x in _FEW_OBJECTS.items()
+        },
         "1 image, 1 object": partial(generated, 1, 1, exactly=True),
-        "1 image, 1,000 objects": partial(generated, 1, 1000, exactly=True, largest=0.2),
-        "64 images, 1 object": partial(generated, 64, 1, exactly=True),
-        "SSD512, 64 images, about 8 objects": partial(generated, 64, 8, SSD512),
-        "FPN, 1 image, about 8 objects": partial(generated, 1, 8, FPN),
-        "FPN, 1 image, 1,000 objects": partial(generated, 1, 1000, FPN, True, largest=0.2),
     },
-    "anchors": {"FPN, 800x1344 at run time": lambda: {"size": (800, 1344)}},
-    "loss": {
-        "32 images, 21 classes": partial(heads, 32, 21),
-        "1 image, 21 classes": partial(heads, 1, 21),
-        "64 images, 2 classes": partial(heads, 64, 2),
-        "1 image, 1,000 classes": partial(heads, 1, 1000),
-        "SSD512, 8 images, 81 classes": partial(heads, 8, 81, SSD512),
-    },
+    "bboxes_encode_in_map": _ONE_AT_A_TIME,
+    "multibox_loss": {"32 images, 21 classes": partial(heads, 32, 21)},
     "detect": {
         "8 images, 21 classes": partial(heads, 8, 21),
         "8 images, 81 classes": partial(heads, 8, 81),
         "1 image, 21 classes": partial(heads, 1, 21),
-        "8 images, threshold 0.5": partial(heads, 8, 21, threshold=0.5),
-        "8 images, untrained": partial(heads, 8, 21, background=0, spread=0.1),
-        "64 images, 2 classes": partial(heads, 64, 2),
-        "1 image, 1,000 classes": partial(heads, 1, 1000),
-        "FPN, 1 image, 81 classes": partial(heads, 1, 81, FPN),
     },
-    "iou": {
-        "8 x 8,732": partial(box_sets, 8, SSD300),
-        "1,000 x 8,732": partial(box_sets, 1000, SSD300),
+    "match_atss": {
+        "32 images of 640x640, about 8 objects": partial(atss_scene, 32, 8, (640, 640), "best"),
+        "1 image of 800x1344, 100 objects": partial(atss_scene, 1, 100, (800, 1344), "best"),
+        "32 images of 640x640, `force=None`": partial(atss_scene, 32, 8, (640, 640), None),
     },
-    "encode": {"201,600 boxes": partial(box_sets, None, FPN)},
-    "decode": {"201,600 boxes": partial(box_sets, None, FPN)},
-    "encode_in_dataset": {"32 images of about 3 objects": partial(generated, 32, 3)},
-    "adapters": {"1 image, 21 classes": lambda: heads(1, 21) | {"scene": generated(1, 3)}},
-    "model": {"SSD300, 1 image": picture},
-    "train_step": {"SSD300, 8 images": partial(generated, 8, 13)},
+    "focal_loss": {
+        "32 images, 80 classes": partial(sigmoid_heads, 32, 80),
+        "FPN, 1 image, 80 classes": partial(sigmoid_heads, 1, 80, FPN),
+    },
+    "propose": {
+        "1 image of 600x800": partial(rpn_heads, 1),
+        "32 images of 600x800": partial(rpn_heads, 32),
+        "FPN, 1 image": partial(rpn_heads, 1, FPN),
+    },
+    "anchors": {
+        "FPN, size known at run time": lambda: {"size": FPN[2], "static": False},
+        "FPN, size known while tracing": lambda: {"size": FPN[2], "static": True},
+    },
+    "encode_boxes": _MANY_BOXES,
+    "decode_boxes": _MANY_BOXES,
+    "convert_boxes": _MANY_BOXES,
+    "giou_loss": _MANY_BOXES,
+    "pairwise_iou": {"100 x 8,732 boxes": partial(box_sets, 100, SSD300)},
+    "sample_targets": {"8 images of 600x800": partial(rpn_targets, 8)},
+    "rpn_loss": {"8 images of 600x800": partial(rpn_targets, 8, sampled=True)},
+    "assign_targets_in_map": _ONE_AT_A_TIME,
 }

@@ -3,7 +3,8 @@
 import numpy as np
 
 import tf_anchors as ta
-from benchmarks.cases import DATA, SSD300
+from benchmarks.cases import SSD300
+from benchmarks.sets import DATA
 from tf_anchors.analysis.analyze import objects_of
 
 SETS = {"VOC2007": ("voc2007_boxes", "train", "val"), "BCCD": ("bccd", "trainval", "test")}

@@ -1,134 +1,143 @@
 """This project's contenders."""
 
-import tempfile
-from functools import partial
-from pathlib import Path
-
 import numpy as np
 import tensorflow as tf
 
 import tf_anchors as ta
-from benchmarks.modes import ALL, in_modes, per_image, with_gradients
+from benchmarks.cases import fpn
+from benchmarks.contenders import (
+    Contender,
+    as_anchor_sizes,
+    as_detections,
+    as_sample,
+    as_targets,
+)
+from benchmarks.modes import in_map, in_modes, with_gradients
 from ssd_vgg_300 import SSD300, SSDNet
-from tf_anchors.training.train import _learner, _step_function
 
 
-def targets(grid, boxes, labels):
-    grid = ta.AnchorGrid([ta.AnchorLevel(*level) for level in grid[0]], *grid[1:])
-    all_pairs_fit = labels.size * len(grid.boxes) < 2e7
-    modes = [mode for mode in ALL if mode != "XLA" or all_pairs_fit]
-    return in_modes(lambda *x: ta.assign_targets(grid, *x), boxes, labels, modes=modes)
+def anchor_grid(grid):
+    return ta.AnchorGrid([ta.AnchorLevel(*level) for level in grid[0]], *grid[1:])
 
 
-def anchors(size):
-    levels = ta.fpn_levels()
-    maps = [[-(-side // int(level.stride)) for side in size] for level in levels]
-    modes = [mode for mode in ALL if mode != "XLA"]
-    return in_modes(lambda *x: ta.AnchorGrid(levels, *x).boxes, maps, size, modes=modes)
+def assign_targets(grid, boxes, labels):
+    grid = anchor_grid(grid)
+    return in_modes(
+        lambda *x: ta.assign_targets(grid, *x), boxes, labels, read=lambda x: as_targets(*x)
+    )
 
 
-def loss(logits, deltas, labels, wanted, **_):
-    run = with_gradients(lambda *x: tf.add(*ta.multibox_loss(x[0], x[1], ta.Targets(*x[2:]))))
-    return in_modes(run, logits, deltas, labels, wanted)
+def _one_at_a_time(function, boxes, labels, read):
+    """Eager code has no `Dataset.map`, so there it is a Python loop."""
+    pairs = zip(boxes, labels, strict=True)
+    images = [(tf.constant(b[c > 0]), tf.constant(c[c > 0])) for b, c in pairs]
+    loop = Contender(
+        lambda: [function(*image) for image in images],
+        lambda outputs: read(tf.nest.map_structure(lambda *x: np.stack(x), *outputs)),
+    )
+    return in_map(function, boxes, labels, read=read) | {"eager": loop}
 
 
-def detect(anchors, logits, deltas, threshold, **_):
+def assign_targets_in_map(grid, boxes, labels):
+    grid = anchor_grid(grid)
+    return _one_at_a_time(
+        lambda *x: ta.assign_targets(grid, *x), boxes, labels, lambda x: as_targets(*x)
+    )
+
+
+def bboxes_encode_in_map(grid, boxes, labels):
+    net = SSDNet(SSD300._replace(width=0.01))
+    layers = net.anchors(grid[2])
+
+    def encode(boxes, labels):
+        return tuple(map(tuple, net.bboxes_encode(labels, boxes, layers)))
+
+    def read(outputs):
+        classes, deltas, scores = (
+            np.hstack([np.reshape(x, (len(boxes), -1)) for x in levels]) for levels in outputs
+        )
+        return as_targets(classes * (scores >= 0.5), deltas)
+
+    return _one_at_a_time(encode, boxes, labels, read)
+
+
+def match_atss(grid, boxes, labels, force):
+    grid = anchor_grid(grid)
+    return in_modes(
+        lambda *x: ta.match_atss(grid, *x, force=force),
+        *(boxes, labels),
+        read=lambda x: {"objects": x.objects.numpy() + 1, "labels": x.labels.numpy()},
+    )
+
+
+def sample_targets(labels, wanted, **_):
+    return in_modes(
+        lambda labels, wanted, seed: ta.sample_targets(ta.Targets(labels, wanted), seed),
+        *(labels, wanted, [1, 2]),
+        read=lambda x: as_sample(x.labels),
+    )
+
+
+def _head_loss(loss):
+    def total(logits, deltas, labels, wanted):
+        return tf.add(*loss(logits, deltas, ta.Targets(labels, wanted)))
+
+    return with_gradients(total, 2)
+
+
+def multibox_loss(logits, deltas, labels, wanted, **_):
+    return in_modes(_head_loss(ta.multibox_loss), logits, deltas, labels, wanted)
+
+
+def rpn_loss(logits, deltas, labels, wanted, **_):
+    return in_modes(_head_loss(ta.rpn_loss), logits, deltas, labels, wanted)
+
+
+def focal_loss(logits, labels):
+    return in_modes(with_gradients(ta.focal_loss, 1), logits, labels)
+
+
+def giou_loss(anchors, boxes):
+    return in_modes(with_gradients(lambda *x: tf.reduce_sum(ta.giou_loss(*x)), 1), boxes, anchors)
+
+
+def _found(detections):
+    return as_detections(detections.boxes, detections.scores, detections.labels)
+
+
+def detect(anchors, logits, deltas, **_):
     anchors = tf.constant(anchors)
-    return in_modes(lambda *x: ta.detect(*x, anchors, score_threshold=threshold), logits, deltas)
+    return in_modes(lambda *x: ta.detect(*x, anchors), logits, deltas, read=_found)
 
 
-def iou(anchors, boxes):
+def propose(grid, logits, deltas):
+    grid = anchor_grid(grid)
+    return in_modes(lambda *x: ta.propose(*x, grid), logits, deltas, read=_found)
+
+
+def anchors(size, static):
+    levels, shapes = ta.fpn_levels(), fpn(*size)[1:]
+
+    def run(*given):
+        return ta.AnchorGrid(levels, *(given or shapes)).boxes
+
+    def read(boxes):
+        return as_anchor_sizes(boxes.numpy() * np.tile(size, 2))
+
+    return in_modes(run, *([] if static else shapes), read=read)
+
+
+def pairwise_iou(anchors, boxes):
     return in_modes(ta.pairwise_iou, boxes, anchors)
 
 
-def encode(anchors, boxes):
+def encode_boxes(anchors, boxes):
     return in_modes(ta.encode_boxes, boxes, anchors)
 
 
-def decode(anchors, boxes):
+def decode_boxes(anchors, boxes):
     return in_modes(ta.decode_boxes, boxes, anchors)
 
 
-def encode_in_dataset(grid, boxes, labels):
-    net = SSDNet(SSD300._replace(width=0.01))
-    layers = net.anchors((300, 300))
-
-    def encoded(boxes, labels):
-        return tuple(map(tuple, net.bboxes_encode(labels, boxes, layers)))
-
-    return {
-        "bboxes_encode": per_image(encoded, boxes, labels),
-        "assign_targets": per_image(
-            lambda *x: ta.assign_targets(net.anchor_grid(), *x), boxes, labels
-        ),
-    }
-
-
-def adapters(logits, deltas, scene, **_):
-    net = SSDNet(SSD300._replace(width=0.01))
-    layers, grid = net.anchors((300, 300)), net.anchor_grid()
-
-    def by_level(flat):
-        parts = zip(tf.split(flat, grid.level_counts, axis=1), grid.feat_shapes, strict=True)
-        return [tf.reshape(x, [1, *shape, -1, x.shape[-1]]) for x, shape in parts]
-
-    logits, deltas = by_level(logits), by_level(deltas)
-    objects = tf.constant(scene["labels"][0]), tf.constant(scene["boxes"][0])
-    encoded = tf.nest.map_structure(lambda x: x[None], net.bboxes_encode(*objects, layers))
-    predictions = [tf.nn.softmax(x) for x in logits]
-    methods = {
-        "anchors": (net.anchors, [tf.constant([300, 300])]),
-        "bboxes_encode": (lambda *x: net.bboxes_encode(*x, layers), objects),
-        "bboxes_decode": (lambda x: net.bboxes_decode(x, layers), [deltas]),
-        "detected_bboxes": (
-            lambda *x: net.detected_bboxes(*x, 0.01, 0.45),
-            [predictions, net.bboxes_decode(deltas, layers)],
-        ),
-        "losses": (net.losses, [logits, deltas, *encoded]),
-    }
-    return {
-        f"{name}, {mode}": partial(run, *arguments)
-        for name, (method, arguments) in methods.items()
-        for mode, run in (("function", tf.function(method)), ("eager", method))
-    }
-
-
-def model(images):
-    """The exports hold resizing, decoding and suppression. The bare convolutions do not."""
-    net = SSDNet(SSD300._replace(preprocessing="imagenet"))
-    inputs = net.preprocess(images)
-    # Random heads score all 20 classes near 1/21. A background bias makes them sparse, as trained.
-    for name, weight in net.named_weights.items():
-        if name.endswith("conv_cls/weights"):
-            weight.assign(weight * 10)
-        if name.endswith("conv_cls/biases"):
-            weight.assign(7.0 * (np.arange(weight.shape[0]) % 21 == 0))
-    bare = tf.function(lambda x: net.net(x)[1:3])
-    calls = {
-        "bare convolutions": lambda: bare(inputs),
-        "SSDNet.detect, eager": lambda: net.detect(images),
-    }
-    exports = {
-        "SavedModel export": ("saved", False),
-        "LiteRT export, float32": ("float.tflite", False),
-        "LiteRT export, int8": ("int8.tflite", True),
-        "ONNX export": ("model.onnx", False),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (file, int8) in exports.items():
-            ta.export(net, Path(folder) / file, images=images, int8=int8)
-            calls[name] = partial(ta.load_detector(Path(folder) / file), images[0])
-    return calls
-
-
-def train_step(grid, boxes, labels):
-    """Two steps of the default batch size, so that both sides see 8 images."""
-    net = SSDNet(SSD300._replace(preprocessing="imagenet"))
-    images, strategy = tf.random.uniform([4, 300, 300, 3], 0, 255), tf.distribute.get_strategy()
-    halves = [ta.assign_targets(net.anchor_grid(), boxes[k::2], labels[k::2]) for k in range(2)]
-
-    def steps(precision):
-        step = _step_function(*_learner(net, ta.TrainSettings(precision=precision), 999), strategy)
-        return lambda: [step((images, targets)) for targets in halves]
-
-    return {f"ours, {precision}": steps(precision) for precision in ("float32", "mixed_bfloat16")}
+def convert_boxes(boxes, **_):
+    return in_modes(lambda x: ta.convert_boxes(x, "cxcywh", "xyxy"), boxes)
