@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SWAPPED = [1, 0, 3, 2]  # x first to y first, and back
+NO_FORCE = "forces no match, which is less work"
+SHARED_FORCE = "forces each object's first best anchor, even where two objects share it"
+LEAVES_DELTAS = "does not zero the deltas of the anchors that it drops, which is less work"
 _MOST_COMPARED = 2_000_000
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from benchmarks.cases import CASES
 from benchmarks.contenders import agreement
-from benchmarks.racing import PEERS, Worker, figure, prepare, print_header, print_row, race
+from benchmarks.racing import PEERS, PINNED, Worker, figure, prepare, print_header, print_row, race
 from benchmarks.sets import DATA
 
 OURS = ("plain graph", "XLA", "eager")
@@ -91,7 +91,7 @@ def main():
     parser.add_argument("--peers", default=PEERS, help="the peers' Python")
     args = parser.parse_args()
     workers = [Worker(sys.executable, name) for name in ("ours", "peer_tensorflow")]
-    workers += [Worker(args.peers, name) for name in ("peer_torch", "peer_keras")]
+    workers += [Worker(args.peers, "peer_torch", **PINNED), Worker(args.peers, "peer_keras")]
     report = Report()
     try:
         for op, cases in CASES.items():

@@ -13,6 +13,9 @@ from official.vision.ops import box_ops, iou_similarity, sampling_ops
 
 from benchmarks.cases import anchors_of, in_pixels
 from benchmarks.contenders import (
+    LEAVES_DELTAS,
+    NO_FORCE,
+    SHARED_FORCE,
     SWAPPED,
     as_anchor_sizes,
     as_arrays,
@@ -25,10 +28,7 @@ from benchmarks.modes import GRAPHS, in_map, in_modes, with_gradients
 HUB, GARDEN = "KerasHub", "Model Garden"
 _PYRAMID = 3, 7, 3, [0.5, 1.0, 2.0], 4
 _WEIGHTS = [10.0, 10.0, 5.0, 5.0]
-_MATCHING = {
-    HUB: "forces no match, which is less work",
-    GARDEN: "forces each object's first best anchor, even where two objects share it",
-}
+_MATCHING = {HUB: NO_FORCE, GARDEN: SHARED_FORCE}
 
 
 def _graphs(library, function, *arrays, modes=GRAPHS, **options):
@@ -109,9 +109,8 @@ def sample_targets(labels, **_):
         def one_image(labels):
             return tf.where(sampler.subsample(labels >= 0, 256, labels > 0), labels, -1)
 
-        return _graphs(
-            GARDEN, lambda x: tf.map_fn(one_image, x), labels, modes=[mode], read=as_sample
-        )
+        options = {"modes": [mode], "read": as_sample, "differs": LEAVES_DELTAS}
+        return _graphs(GARDEN, lambda x: tf.map_fn(one_image, x), labels, **options)
 
     return contender("plain graph") | contender("XLA")
 
@@ -169,7 +168,11 @@ def propose(grid, logits, deltas):
         return as_detections(found[0].numpy() / sides, found[1])
 
     arrays = logits, _y_first(deltas)
-    return _graphs(HUB, hub, *arrays, read=read) | _graphs(GARDEN, garden, *arrays, read=read)
+    return {
+        **_graphs(HUB, hub, *arrays, modes=["XLA"], read=read),
+        f"{HUB}, plain graph": "left out, since its boxes differ from those that it gives under XLA",
+        **_graphs(GARDEN, garden, *arrays, read=read),
+    }
 
 
 def anchors(size, static):

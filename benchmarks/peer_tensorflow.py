@@ -4,10 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.cases import anchors_of
-from benchmarks.contenders import as_detections, as_targets
+from benchmarks.contenders import NO_FORCE, as_detections, as_targets
 from benchmarks.modes import in_map, in_modes, with_gradients
-
-_NO_FORCE = "forces no match, which is less work"
 
 
 def _all_pairs(grid):
@@ -32,12 +30,12 @@ def _all_pairs(grid):
 
 
 def assign_targets(grid, boxes, labels):
-    options = {"read": lambda x: as_targets(*x), "differs": _NO_FORCE}
+    options = {"read": lambda x: as_targets(*x), "differs": NO_FORCE}
     return {"baseline": in_modes(_all_pairs(grid), boxes, labels, **options)["XLA"]}
 
 
 def assign_targets_in_map(grid, boxes, labels):
-    match, options = _all_pairs(grid), {"read": lambda x: as_targets(*x), "differs": _NO_FORCE}
+    match, options = _all_pairs(grid), {"read": lambda x: as_targets(*x), "differs": NO_FORCE}
     modes = in_map(lambda boxes, labels: match(boxes[None], labels[None]), boxes, labels, **options)
     return {"baseline": modes["XLA"]}
 

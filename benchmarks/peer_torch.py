@@ -17,6 +17,8 @@ from torchvision.models.detection import _utils, anchor_utils, image_list, rpn, 
 
 from benchmarks.cases import anchors_of, fpn, in_pixels
 from benchmarks.contenders import (
+    LEAVES_DELTAS,
+    SHARED_FORCE,
     SWAPPED,
     Contender,
     as_anchor_sizes,
@@ -85,7 +87,7 @@ def assign_targets(grid, boxes, labels):
     return _both(
         lambda compiled: partial(run, compiled(lambda own: matcher(ops.box_iou(own, anchors)))),
         read=lambda x: as_targets(x[0].numpy(), x[1].numpy()),
-        differs="forces each object's first best anchor, even where two objects share it",
+        differs=SHARED_FORCE,
         dynamic=True,
     )
 
@@ -115,7 +117,7 @@ def sample_targets(labels, **_):
         positives, negatives = (torch.stack(x).int() for x in masks)
         return as_sample(2 * positives + negatives - 1)
 
-    eager = Contender(lambda: sampler(rows), read)
+    eager = Contender(lambda: sampler(rows), read, LEAVES_DELTAS)
     return {"torchvision, eager": eager, "torchvision, compiled": _EAGER_ONLY}
 
 

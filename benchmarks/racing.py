@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 PEERS = ".venv-peers/bin/python"
+# Left free, torch's threads can wake on one core and spin there, at fifty times the cost.
+PINNED = {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": str(os.cpu_count())}
 _BURST = 0.05  # seconds of calls in one turn
 _PATIENCE = 600  # seconds, after which a worker is taken to hang
 
@@ -19,8 +21,9 @@ _PATIENCE = 600  # seconds, after which a worker is taken to hang
 class Worker:
     """The process of one module of contenders. If it dies or hangs, another takes over."""
 
-    def __init__(self, python, module):
+    def __init__(self, python, module, **environment):
         self.module, self._command = module, [python, "-m", "benchmarks.worker", module]
+        self._environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"} | environment
         self._start()
 
     def _start(self):
@@ -28,7 +31,7 @@ class Worker:
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"},
+            env=self._environment,
         )
 
     def ask(self, *request):
