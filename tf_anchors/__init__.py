@@ -8,7 +8,7 @@ C classes and K detections.
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the oracle and `tf-anchors --help` do not import TensorFlow.
 if TYPE_CHECKING:
