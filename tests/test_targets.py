@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import tensorflow as tf
+from gpu_kernels import lacking_gpu_kernels
 from scenes import BAD_VALUE, random_boxes, random_grid, ssd300_grid
 
 from tf_anchors import (
@@ -351,3 +352,19 @@ def test_eager_calls_of_other_sizes_and_thresholds_do_not_retrace():
     for k in range(2, 6):
         assign_targets(GRID, random_boxes(rng, k, k), np.ones((k, k)), positive_iou=k / 10)
     assert graph._trace.cache_info().misses == traces
+
+
+@slow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_every_op_has_a_gpu_kernel(compiled):
+    def everything(boxes, labels):
+        boxes, labels = check_objects(boxes, labels, num_classes=4)
+        return (
+            assign_targets(GRID, boxes, labels),
+            match_iou(GRID.boxes, boxes, labels, force="ties", anchor_mask=GRID.inside),
+            encode_targets(match_atss(GRID, boxes, labels), GRID, boxes),
+        )
+
+    specs = tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int32)
+    traced = tf.function(everything, jit_compile=compiled).get_concrete_function(*specs)
+    assert not lacking_gpu_kernels(traced)
