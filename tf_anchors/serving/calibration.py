@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 
+from tf_anchors.serving.flatbuffer import Graph, pack
 from tf_anchors.serving.runners import cores
 
 
@@ -24,15 +25,14 @@ class Statistics(NamedTuple):
 
 
 def measure(
-    content: bytes, tensors: Sequence[int], images: Iterable[np.ndarray]
+    graph: Graph, tensors: Sequence[int], images: Iterable[np.ndarray]
 ) -> dict[int, Statistics]:
     """Runs the model on uint8 `[H, W, 3]` images, and watches the tensors of those indices."""
-    interpreter = Interpreter(
-        model_content=content,
-        num_threads=cores(),
-        experimental_preserve_all_tensors=True,
-        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    )
+    # Only an output's memory outlasts a run.
+    outputs = list(graph.graph.outputs)
+    graph.graph.outputs = outputs + [x for x in tensors if not graph.is_constant(x)]
+    interpreter = Interpreter(model_content=pack(graph.model), num_threads=cores())
+    graph.graph.outputs = outputs
     run = interpreter.get_signature_runner()
     seen: dict[int, list[tuple[np.ndarray, ...]]] = {index: [] for index in tensors}
     for image in images:

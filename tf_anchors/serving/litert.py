@@ -44,12 +44,11 @@ def write_litert(
         return host.resize(image, list(net.img_shape), net.preprocessing.half_pixel_centres)
 
     spec = image_spec(1, None if metadata.nms else net.img_shape)
-    converted = _convert(net, tf.function(serve, spec, autograph=False), path.parent)
-    model = unpack(converted)
+    model = unpack(_convert(net, tf.function(serve, spec, autograph=False), path.parent))
     state_input_size(model, net.img_shape)
     if len(calibration):
         samples = (x.result() for _, x in prefetched(sample, range(len(calibration))))
-        quantise(model, converted, samples)
+        quantise(model, samples)
     path.write_bytes(pack(model))
     # LiteRT's convention for files that belong with a model is a zip archive after it.
     with zipfile.ZipFile(path, "a") as archive:

@@ -34,7 +34,7 @@ _SAME_RANGE = {
 _VERSIONS = _CONVOLUTIONS | _NEW_RANGE | _SAME_RANGE | {_Op.QUANTIZE: 1, _Op.DEQUANTIZE: 2}
 
 
-def quantise(model: Any, content: bytes, images: Iterable[np.ndarray]) -> None:
+def quantise(model: Any, images: Iterable[np.ndarray]) -> None:
     """Changes the model in place.
 
     The ops between convolutions follow them into eight bits where that is harmless. Everything
@@ -42,13 +42,12 @@ def quantise(model: Any, content: bytes, images: Iterable[np.ndarray]) -> None:
 
     Args:
         model: The float32 model, unpacked.
-        content: The same, as its file holds it.
         images: Typical uint8 `[H, W, 3]` images, to measure each tensor's range on.
     """
     graph = _Rewriter(model)
     inner = graph.leading_to_convolutions()
     watched = {x for op in inner for x in (*graph.activations(op), *op.outputs)}
-    graph.statistics = measure(content, [x for x in watched if graph.is_float(x)], images)
+    graph.statistics = measure(graph, [x for x in watched if graph.is_float(x)], images)
     equalise(graph, graph.statistics)
     for op in model.subgraphs[0].operators:
         graph.rewrite(op, op in inner)
