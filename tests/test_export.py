@@ -32,7 +32,7 @@ def own_net():
     layers = keras.layers
     stem = [layers.Conv2D(8, 5, 4, "same"), layers.BatchNormalization(), layers.ReLU(6)]
     pixels = keras.Input((None, None, 3))
-    x = keras.Sequential([keras.Input((None, None, 3)), *stem])(pixels)
+    x = keras.Sequential([keras.Input((None, None, 3)), layers.Rescaling(1 / 60), *stem])(pixels)
     y = layers.BatchNormalization()(layers.DepthwiseConv2D(3, padding="same")(x))
     fine = layers.Add()([x, layers.Conv2D(8, 1)(layers.Activation("hard_swish")(y))])
     pooled = layers.GlobalAveragePooling2D(keepdims=True)(fine)
@@ -40,7 +40,7 @@ def own_net():
     both = layers.Concatenate()([layers.MaxPooling2D()(gated), layers.AveragePooling2D(2)(fine)])
     coarse = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2)(both)
     fine = fine + layers.Conv2DTranspose(8, 2, 2, use_bias=False)(coarse)
-    net = Detector(keras.Model(pixels, [fine, coarse]), ["a", "b"], (48, 64))
+    net = Detector(keras.Model(pixels, [fine, coarse]), ["a", "b"], (48, 64), preprocessing="caffe")
     rng = np.random.default_rng(0)
     for weight in net.weights:  # so that BatchNorm does something, and scores differ
         if weight.name in ("gamma", "moving_variance"):
@@ -159,9 +159,20 @@ def test_without_nms_opencv_runs_a_users_own_net(own_net, images, tmp_path):
     expected = run_candidates(own_net, resize=False)(image)
     for found, wanted in zip(model.forward(["boxes", "scores"]), expected, strict=True):
         np.testing.assert_allclose(found[0], wanted, atol=1e-4)
-    found, expected = load_detector(path)(images[0]), own_net.detect(images[0])
+    found, expected = load_detector(path)(image), own_net.detect(image)
     assert found.count == expected.count > 20
-    np.testing.assert_allclose(found.scores[:20], expected.scores[:20], atol=0.01)
+    np.testing.assert_allclose(found.boxes, expected.boxes[: found.count], atol=1e-4)
+    larger = load_detector(path)(images[0])  # which is rounded to uint8 as it is resized
+    np.testing.assert_allclose(larger.scores[:9], own_net.detect(images[0]).scores[:9], atol=0.01)
+
+
+def test_onnx_resizes_for_a_users_own_net_and_may_find_nothing(own_net, images, tmp_path):
+    best = own_net.detect(images).scores.numpy()[:, 0]
+    options = {"score_threshold": float(np.sort(best)[:2].mean()), "max_detections": 1000}
+    export(own_net, tmp_path / "a.onnx", **options)
+    run, emptiest = load_detector(tmp_path / "a.onnx").run, images[[best.argmin()]]
+    assert_same(run(images), own_net.detect(images, **options))
+    assert not any(output.any() for output in run(emptiest).values())
 
 
 def test_without_nms_int8_has_fixed_shapes_and_follows_a_users_own_net(own_net, shapes, tmp_path):

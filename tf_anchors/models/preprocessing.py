@@ -26,7 +26,8 @@ class Preprocessing:
     def normalise(self, images: TensorLike) -> tf.Tensor:
         """`[..., 3]` RGB in 0..255 to float32 of the same shape."""
         inputs = (as_tensor(images) - self.mean) / self.deviation
-        return tf.reverse(inputs, [-1]) if self.bgr else inputs
+        # OpenCV cannot run what `tf.reverse` becomes in ONNX.
+        return tf.concat(tf.split(inputs, 3, -1)[::-1], -1) if self.bgr else inputs
 
 
 _KINDS = [

@@ -86,7 +86,13 @@ def export(
             write_litert(source, metadata, draft, images if int8 else ())
         else:
             write_onnx(source, metadata, draft)
-        written = load_detector(draft)
+        try:
+            written = load_detector(draft)
+        except ValueError as error:
+            raise ValueError(
+                f"The runtime cannot load this net as {format}, so {path} was not written. "
+                f"Try another --format.\n{error.__cause__ or error}"
+            ) from error
         # Eight bits reorder the weak detections, which nobody is shown.
         tolerance, confident = (INT8, written.default_threshold) if int8 else (FLOAT32, 0.0)
         candidates = run_candidates(source, resize=resize)

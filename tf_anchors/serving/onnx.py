@@ -70,11 +70,13 @@ def _take_images(graph: Any, metadata: Metadata) -> None:
             onnx.numpy_helper.from_array(np.array(metadata.img_shape, np.int64), "size")
         )
         centres = "half_pixel" if metadata.half_pixel_centres else "asymmetric"
-        bilinear = {"mode": "linear", "coordinate_transformation_mode": centres, "axes": [2, 3]}
+        bilinear = {"mode": "linear", "coordinate_transformation_mode": centres}
         steps = [
             node("Transpose", ["images"], ["planes"], perm=[0, 3, 1, 2]),
             node("Cast", ["planes"], ["floats"], **to_float),
-            node("Resize", ["floats", "", "", "size"], [pixels.name], **bilinear),
+            node("Shape", ["planes"], ["batch_and_depth"], end=2),
+            node("Concat", ["batch_and_depth", "size"], ["new_shape"], axis=0),
+            node("Resize", ["floats", "", "", "new_shape"], [pixels.name], **bilinear),
         ]
     else:  # OpenCV wants floats first
         shape = [1, *(metadata.img_shape or ()), 3]
