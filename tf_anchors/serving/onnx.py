@@ -13,7 +13,7 @@ from tf_anchors.serving.formats import METADATA, Metadata, NmsOptions
 from tf_anchors.serving.graphs import Outputs, candidates, portable_detections
 
 _FEW_CLASSES = 8
-"""ONNX's own NMS op finds the best K of every class. Past this, a loop over all is faster."""
+"""ONNX's own NMS op finds the best K of every class, so with many it is slower than the loop."""
 
 
 def write_onnx(net: Detector, metadata: Metadata, path: Path) -> None:
