@@ -29,7 +29,10 @@ DATA = ta.Dataset(
 SETTINGS = ta.TrainSettings(2, 1, 0.01, weight_decay=0.05, freeze=0, plain_epochs=9, seed=0)
 SIZES = [[(10, 14), (20, 9)], [(30, 40)]]
 
-pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda path: path.name)
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def folder(request):
+    return request.param
 
 
 def new_net():
@@ -49,16 +52,39 @@ def test_a_model_detects_as_it_did(folder, load):
     assert_detects_as_stored(as_runner(load(str(folder / "model.keras"))), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTS)
 def test_an_export_detects_as_it_did(folder, name):
     assert_detects_as_stored(ta.load_detector(folder / name), folder)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_checkpoint(folder, tmp_path):
     run, net = shutil.copytree(folder / "run", tmp_path / "run"), new_net()
     assert ta.train(net, DATA, run, SETTINGS, progress=False) == []
     assert_detects_as_stored(as_runner(net), folder)
     assert len(ta.train(net, DATA, run, replace(SETTINGS, epochs=3), progress=False)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [x for f in VERSIONS for x in f.glob("lite.keras")])
+def test_a_lite_model_gives_the_outputs_that_it_did(path):
+    stored = json.loads(path.with_suffix(".json").read_text())
+    np.testing.assert_allclose(some_outputs(ta.load_model(path)), stored, atol=1e-4)
+
+
+def some_outputs(net):
+    return np.concatenate(net(IMAGE[None]), axis=-1).ravel()[::23]
+
+
+@pytest.mark.slow
+def test_the_model_in_a_finished_run_of_version_1_is_told_from_a_foreign_one(tmp_path):
+    run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "r[1]")
+    new_net().save(run / "model.keras")
+    with pytest.raises(FileExistsError, match="not the model that this run last wrote"):
+        ta.train(new_net(), DATA, run, SETTINGS)
+    shutil.copy(VERSIONS[0] / "model.keras", run)
+    assert ta.train(new_net(), DATA, run, SETTINGS) == []
 
 
 def test_an_anchor_file_gives_its_grid(folder):
@@ -71,6 +97,8 @@ def store(folder):
     net = new_net()
     ta.train(net, DATA, folder / "run", SETTINGS)
     shutil.rmtree(folder / "run/logs")
+    for name in ("curves.png", ".lock"):
+        (folder / "run" / name).unlink(missing_ok=True)
     (folder / "run/model.keras").rename(folder / "model.keras")
     ta.save_anchors(net.anchor_grid(), folder / "anchors.json")
     for name in EXPORTS:
@@ -78,6 +106,13 @@ def store(folder):
     found = as_runner(net)(IMAGE)
     fields = {name: getattr(found, name)[:5].tolist() for name in ("boxes", "scores", "labels")}
     (folder / "detections.json").write_text(json.dumps(fields) + "\n")
+
+    lite = ta.Detector.from_preset("lite", NAMES, weights=None, width=0.03, img_shape=(64, 96))
+    lite = ta.Detector(lite.backbone, NAMES, (64, 96), head=ta.PyramidHead(3, [1, 1, 1], 4))
+    rng = np.random.default_rng(0)
+    lite.set_weights([x + rng.uniform(0, 0.1, x.shape) for x in lite.get_weights()])
+    lite.save(folder / "lite.keras")
+    (folder / "lite.json").write_text(json.dumps(some_outputs(lite).tolist()) + "\n")
 
 
 if __name__ == "__main__":
