@@ -16,8 +16,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv-peers/.ready
 	.venv/bin/python -m benchmarks.ops
+	.venv/bin/python -m benchmarks.nets
 	.venv/bin/python -m benchmarks.scale
-	.venv/bin/python -m benchmarks.fitting
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
@@ -31,7 +31,8 @@ bench: .venv/.dev .venv-peers/.ready
 	touch $@
 
 # The peers pin older releases of TensorFlow and Keras.
-.venv-peers/.ready: benchmarks/peers.txt
+.venv-peers/.ready: benchmarks/peers.txt benchmarks/peers_without_dependencies.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	.venv-peers/bin/pip install --quiet --no-deps --requirement $(word 2,$^)
 	touch $@

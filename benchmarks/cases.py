@@ -159,7 +159,10 @@ def photo():
 
 def threshold_for(scores, candidates=1000):
     """The score above which this many lie. It gives nets with random weights equal work in NMS."""
-    return float(np.sort(np.ravel(scores))[-candidates - 1])
+    threshold = float(np.sort(np.ravel(scores))[-candidates - 1])
+    if (above := np.sum(np.asarray(scores) > threshold)) < 0.9 * candidates:
+        raise ValueError(f"Scores tie at {threshold}, which leaves only {above} candidates.")
+    return threshold
 
 
 _FEW_OBJECTS = {

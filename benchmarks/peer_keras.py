@@ -170,7 +170,7 @@ def propose(grid, logits, deltas):
     arrays = logits, _y_first(deltas)
     return {
         **_graphs(HUB, hub, *arrays, modes=["XLA"], read=read),
-        f"{HUB}, plain graph": "left out, since its boxes differ from those that it gives under XLA",
+        f"{HUB}, plain graph": "left out, since its boxes differ from its own under XLA",
         **_graphs(GARDEN, garden, *arrays, read=read),
     }
 

@@ -1,17 +1,39 @@
-"""Time and peak memory of whole jobs, each in a process of its own, as a Markdown table."""
+"""Time and peak memory of whole jobs, at one size and at a larger one, as a Markdown table.
 
-import json
-import resource
+It runs on Linux. This process imports no TensorFlow, since a child's peak memory starts at its
+parent's.
+"""
+
+import argparse
+import ctypes
+import functools
+import importlib
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
+from benchmarks.racing import figure, print_header, print_row
 
-from benchmarks import cases
+READERS = {
+    **{"Pascal VOC": "write_voc", "COCO": "write_coco", "YOLO": "write_yolo", "CSV": "write_csv"},
+    **{"LabelMe": "write_labelme", "KITTI": "write_kitti", "CVAT": "write_cvat"},
+    "TFRecord": "write_records",
+}
+
+
+def _new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _call(module, function, *arguments):
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 def _megabytes(field):
@@ -19,141 +41,158 @@ def _megabytes(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def _coco_file(folder, images, objects):
-    boxes = cases.random_boxes(np.random.default_rng(0), images * objects).astype(float) * 500
-    rows = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(1).tolist()
-    content = {
-        "categories": [{"id": k, "name": f"class {k}"} for k in range(20)],
-        "images": [
-            {"id": k, "file_name": f"{k}.jpg", "height": 500, "width": 500} for k in range(images)
-        ],
-        "annotations": [
-            {"id": k, "image_id": k // objects, "category_id": k % 20, "bbox": box}
-            for k, box in enumerate(rows)
-        ],
-    }
-    (folder / "boxes.json").write_text(json.dumps(content))
-    return folder / "boxes.json"
+def _measure(call):
+    """The seconds of a call, and the memory that it adds to this process."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what its warm-up freed, unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = _megabytes("VmRSS"), time.perf_counter()
+    call()
+    return time.perf_counter() - start, _megabytes("VmHWM") - before
 
 
-def targets(folder, objects, size=(800, 1344), force="bipartite"):
-    import tf_anchors as ta
-
-    grid = ta.AnchorGrid(ta.fpn_levels(), *cases.fpn(*size)[1:])
-    boxes = cases.random_boxes(np.random.default_rng(0), objects, smallest=0.01, largest=0.3)
-    ta.assign_targets(grid, boxes[:1], [1], force=force)
-    return lambda: ta.assign_targets(grid, boxes, np.ones(objects, np.int32), force=force)
-
-
-def heads(folder, op, batch):
-    import tensorflow as tf
-
-    import tf_anchors as ta
-    from benchmarks.modes import with_gradients
-
-    x = cases.heads(8, 21)
-    tensors = [tf.repeat(x[k], batch // 8, 0) for k in ("logits", "deltas", "labels", "wanted")]
-    loss = with_gradients(lambda *x: tf.add(*ta.multibox_loss(x[0], x[1], x[2:])))
-    run = loss if op == "loss" else lambda *heads: ta.detect(*heads[:2], x["anchors"])
-    run(*(tensor[:1] for tensor in tensors))
-    return lambda: run(*tensors)
+def _measure_job(function, *arguments):
+    """A short call is repeated, for its least time."""
+    call = _call("jobs", function, *arguments)
+    seconds, memory = _measure(call)
+    again = [_measure(call)[0] for _ in range(4 if seconds < 0.5 else 0)]
+    return min([seconds, *again]), memory
 
 
-def read_voc(folder, images):
-    from tf_anchors import read_dataset
+def _measure_reader(path):
+    from tf_anchors.data.read import read_dataset
 
-    box = "<xmin>1</xmin><ymin>2</ymin><xmax>30</xmax><ymax>40</ymax>"
-    objects = f"<object><name>cat</name><bndbox>{box}</bndbox></object>" * 7
-    size = "<size><width>500</width><height>375</height></size>"
-    for k in range(images):
-        (folder / f"{k}.xml").write_text(f"<annotation>{size}{objects}</annotation>")
-        (folder / f"{k}.jpg").touch()
-    return lambda: read_dataset(folder)
+    if any(path.glob("*.tfrecord")):
+        importlib.import_module("tensorflow")  # which would outweigh the reading
+    return _measure(partial(read_dataset, path))
 
 
-def read_coco(folder, images):
-    from tf_anchors import read_dataset
+class Bench:
+    """The jobs, with a folder for their inputs. Each takes a size, and gives seconds and MB."""
 
-    return partial(read_dataset, _coco_file(folder, images, 7))
+    def __init__(self, folder, writer):
+        self.folder, self._writer = folder, writer
+        self.process = None
+        self.written, self.train = functools.cache(self._write), functools.cache(self._train)
+
+    def _write(self, function, size, *more):
+        folder = self.folder / "_".join([function, str(size), *more])
+        return self._writer.submit(_call, "inputs", function, folder, size, *more).result()
+
+    def job(self, function, size, *more):
+        return self.process.submit(_measure_job, function, size, *more).result()
+
+    def job_on_files(self, function, writer, size):
+        return self.job(function, self.written(writer, size))
+
+    def read(self, writer, images):
+        path = self.written("write_format", images, writer)
+        return self.process.submit(_measure_reader, path).result()
+
+    def command(self, *arguments):
+        line = [sys.executable, "-m", "tf_anchors", *map(str, arguments)]
+        with tempfile.TemporaryFile("w+") as log:
+            start = time.perf_counter()
+            process = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                log.seek(0)
+                raise RuntimeError(f"{' '.join(line)} failed:\n{log.read()[-2000:]}")
+        return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+    def _train(self, images):
+        data, run = self.written("write_photos", images), self.folder / f"run_{images}"
+        return self.command("train", data, "--epochs", 1, "--out", run)
+
+    def model(self, suffix):
+        """The model of the smaller training run, or its export."""
+        self.train(PHOTOS[0])
+        model, path = self.folder / f"run_{PHOTOS[0]}" / "model.keras", self.folder / f"m{suffix}"
+        if suffix == ".keras":
+            return model
+        if not path.exists():
+            self.command("export", model, "--out", path)
+        return path
+
+    def on_photos(self, command, suffix, images):
+        return self.command(command, self.model(suffix), self.written("write_photos", images))
+
+    def export(self, suffix, images, *flags):
+        out = self.folder / f"m{suffix}"
+        inputs = self.model(".keras"), "--images", self.written("write_photos", images)
+        return self.command("export", *inputs, "--out", out, "--overwrite", *flags)
+
+    def convert(self, classes):
+        checkpoint = self.written("write_checkpoint", classes)
+        out = self.folder / f"converted_{classes}.keras"
+        return self.command("convert", checkpoint, "--preset", "ssd300", "--out", out)
+
+    def on_boxes(self, command, images, suffix=None):
+        out = ["--out", self.folder / f"{command[0]}_{images}{suffix}"] if suffix else []
+        return self.command(*command, self.written("write_boxes", images), *out)
 
 
-def evaluate(folder, images):
-    """All but the net: a stand-in returns the same 50 detections for each image."""
-    import tf_anchors as ta
-    from tf_anchors.serving.runners import Runner
-
-    data, rng = ta.read_dataset(_coco_file(folder, images, 7)), np.random.default_rng(1)
-    records = [x._replace(image=np.zeros((1, 1, 3), np.uint8)) for x in data.records]
-    found = {"boxes": [cases.random_boxes(rng, 50)], "scores": rng.random((1, 50))}
-    found |= {"labels": rng.integers(1, 21, (1, 50)), "count": [50]}
-    detector = Runner(lambda _: found, data.class_names)
-    return lambda: ta.evaluate(detector, ta.Dataset(records, data.class_names))
+PHOTOS, ANNOTATED = (50, 500), (1000, 10_000)
 
 
-def pipeline(folder, images):
-    from PIL import Image
-
-    import tf_anchors as ta
-
-    data, records = ta.generate_shapes(100, size=(480, 640)), []
-    for x in data.records:
-        Image.fromarray(x.load()).save(folder / f"{x.name}.jpg")
-        records.append(x._replace(image=folder / f"{x.name}.jpg"))
-    grid = ta.AnchorGrid([ta.AnchorLevel(*x) for x in cases.SSD300[0]], *cases.SSD300[1:])
-    batches = ta.Pipeline(ta.Dataset(records, data.class_names), grid, 4).batches(images // 100)
-    return lambda: batches.reduce(0, lambda count, _: count + 1)
-
-
-def command(folder, *arguments, objects=0):
-    data = [_coco_file(folder, objects // 8, 8)] if objects else []
-    line = [sys.executable, "-m", "tf_anchors", *arguments, *data]
-    return partial(subprocess.run, line, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-
-JOBS = {
-    "`assign_targets`, 2,000 objects, 201,600 anchors": partial(targets, objects=2000),
-    "the same with `force='ties'`": partial(targets, objects=2000, force="ties"),
-    "`assign_targets`, 20,000 objects, 2 million anchors": partial(
-        targets, objects=20_000, size=(2530, 4250)
-    ),
-    **{
-        f"{name}, {batch} images": partial(heads, op=op, batch=batch)
-        for op, name in (("loss", "`multibox_loss` and gradient"), ("detect", "`detect`"))
-        for batch in (32, 320)
-    },
-    **{
-        f"{name}, {images:,} images": partial(job, images=images)
-        for name, job in (("read VOC", read_voc), ("read COCO", read_coco), ("evaluate", evaluate))
-        for images in (5000, 50_000)
-    },
-    **{
-        f"input pipeline, {n:,} JPEGs of 480x640": partial(pipeline, images=n)
-        for n in (1000, 10_000)
-    },
-    "`tf-anchors --help`": lambda folder: command(folder, "--help"),
-    "`tf-anchors demo`": lambda folder: command(folder, "demo"),
-    "`tf-anchors fit`, 15,000 boxes": lambda x: command(x, "fit", "--out", "a", objects=15_000),
-    "`tf-anchors analyze`, 1,000,000 boxes": lambda x: command(x, "analyze", objects=10**6),
-}
+def rows(bench):
+    """Each row's name, its job, and its two sizes."""
+    for mode in ("plain graph", "XLA"):
+        for name, job, sizes in (
+            ("objects on 201,600 anchors", "pyramid_targets", (100, 1000)),
+            ("identical boxes", "identical_targets", (100, 1000)),
+            ("objects on SSD300", "crowded_targets", (3000, 10_000)),
+        ):
+            run = partial(lambda job, mode, size: bench.job(job, size, mode), job, mode)
+            yield f"`assign_targets`, {mode}: {name}", run, sizes
+    yield "`multibox_loss` and gradient: images", partial(bench.job, "loss"), (32, 320)
+    yield "`detect`: images", partial(bench.job, "detect"), (32, 320)
+    for name, writer in READERS.items():
+        yield f"Reading {name}: images", partial(bench.read, writer), ANNOTATED
+    on_files, on_photos = bench.job_on_files, bench.on_photos
+    yield "`evaluate` with no net: images", partial(on_files, "evaluate", "write_boxes"), ANNOTATED
+    yield "`Pipeline`: JPEGs", partial(on_files, "pipeline", "write_photos"), PHOTOS
+    yield "`tf-anchors train --epochs 1`: JPEGs", bench.train, PHOTOS
+    yield "`tf-anchors export` to ONNX: JPEGs", partial(bench.export, ".onnx"), PHOTOS
+    yield (
+        "`tf-anchors export --int8`: JPEGs",
+        lambda n: bench.export(".tflite", n, "--int8"),
+        PHOTOS,
+    )
+    for command, suffix in (("detect", ".keras"), ("detect", ".onnx"), ("evaluate", ".keras")):
+        yield (
+            f"`tf-anchors {command}`, {suffix}: JPEGs",
+            partial(on_photos, command, suffix),
+            PHOTOS,
+        )
+    yield "`tf-anchors convert`: classes", bench.convert, (21, 210)
+    for command, suffix in (("plot coverage", ".png"), ("analyze", None), ("fit", ".json")):
+        run = partial(bench.on_boxes, command.split(), suffix=suffix)
+        yield f"`tf-anchors {command}`: images", run, ANNOTATED
 
 
-def measure(name):
-    """Prints one row. Memory is what the job adds to this process, or all that a command takes."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = JOBS[name](Path(folder))
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, start = _megabytes("VmRSS"), time.perf_counter()
-        job()
-        seconds, memory = time.perf_counter() - start, _megabytes("VmHWM") - before
-    if "tf-anchors" in name:
-        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"| {name} | {seconds:.3g} | {memory:.0f} |")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="run the rows whose name holds one of these")
+    parser.add_argument("--small", action="store_true", help="leave out the larger size")
+    args, failed = parser.parse_args(), False
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    print_header("Job", "Sizes", "Seconds", "Peak MB")
+    with tempfile.TemporaryDirectory() as folder, _new_process() as writer:
+        bench = Bench(Path(folder), writer)
+        for name, job, sizes in rows(bench):
+            if not any(word in name for word in args.only or [""]):
+                continue
+            sizes = sizes[: 1 if args.small else 2]
+            try:
+                with _new_process() as bench.process:
+                    columns = sizes, *zip(*map(job, sizes), strict=True)
+                print_row(name, *(" / ".join(map(figure, column)) for column in columns))
+            except Exception:
+                traceback.print_exc()
+                print_row(name, "", "failed", "")
+                failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--job"]:
-        measure(sys.argv[2])
-    else:
-        print("| Job | Seconds | Peak MB |\n|---|---|---|", flush=True)
-        for name in (x for x in JOBS if any(word in x for word in sys.argv[1:] or [""])):
-            subprocess.run([sys.executable, "-m", "benchmarks.scale", "--job", name], check=True)
+    main()
