@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -39,6 +40,16 @@ def test_the_demo_needs_no_extras_and_prints_no_noise():
     result = in_process("demo", blocked=EXTRAS)
     assert (result.returncode, result.stderr) == (0, "")
     assert "19,220 anchors at 320x640" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_demo_trains_serves_and_draws(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("tf_anchors.cli.demo._SMALL", (64, 64))
+    monkeypatch.setattr("tf_anchors.cli.demo._PICTURES", 120)
+    monkeypatch.setattr("tf_anchors.cli.demo._check_saved_anchors", lambda net: None)
+    printed = cli("demo", "--train", tmp_path)
+    assert float(re.search(r"AP50 ([\d.]+)", printed)[1]) > 0.1
+    assert Image.open(tmp_path / "detections.png").format == "PNG"
 
 
 def test_a_missing_extra_is_named(cli, trained, monkeypatch):

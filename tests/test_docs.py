@@ -28,6 +28,7 @@ def run_page(path):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -53,6 +54,7 @@ def test_the_mobilenet_recipe_gives_mediapipes_anchors(shared):
     np.testing.assert_allclose(found, stored, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
@@ -62,5 +64,15 @@ def test_a_notebook_runs_and_draws(path, tmp_path):
 
 
 @pytest.mark.parametrize("module", [tf_anchors, ssd_vgg_300, reference])
-def test_every_public_name_has_a_docstring(module):
-    assert [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))] == []
+def test_every_public_name_has_a_docstring_of_its_own(module):
+    source = Path(module.__file__).read_text()
+
+    def documented(name):
+        value = getattr(module, name)
+        if inspect.isclass(value):  # a record without one gets its signature
+            return bool(vars(value).get("__doc__")) and not value.__doc__.startswith(f"{name}(")
+        if inspect.isroutine(value) or inspect.ismodule(value):
+            return bool(value.__doc__)
+        return bool(re.search(rf'^{name} = (.+\n)+?"""', source, re.MULTILINE))
+
+    assert [name for name in module.__all__ if not documented(name)] == []

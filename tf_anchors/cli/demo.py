@@ -22,7 +22,7 @@ from tf_anchors.serving.runners import load_detector
 from tf_anchors.training.settings import TrainSettings
 from tf_anchors.training.train import train
 
-_SMALL = (160, 160)
+_SMALL, _PICTURES = (160, 160), 800
 
 
 def run_demo(args: Namespace) -> None:
@@ -55,7 +55,8 @@ def _check_saved_anchors(net: SSDNet) -> None:
 
 
 def _train_and_serve(run: Path) -> None:
-    data, unseen = generate_shapes(800, size=_SMALL), generate_shapes(100, size=_SMALL, seed=1)
+    data = generate_shapes(_PICTURES, size=_SMALL)
+    unseen = generate_shapes(_PICTURES // 8, size=_SMALL, seed=1)
     params = SSD300._replace(
         img_shape=_SMALL,
         num_classes=len(data.class_names) + 1,
