@@ -10,8 +10,9 @@ import pytest
 from layouts import encoded, put, write_coco
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from scenes import tiny_net
 
-from tf_anchors import Dataset, export, load_detector, load_image, read_dataset
+from tf_anchors import Dataset, export, load_detector, load_image, read_dataset, ssd_level
 from tf_anchors.models.loader import load_model
 from tf_anchors.training.held_out import hold_out, write_listing
 
@@ -156,3 +157,13 @@ def test_export_refuses_and_changes_nothing(cli, folder, tmp_path, monkeypatch, 
     before = contents()
     printed = cli("export", "run/model.keras", "--overwrite", *arguments.split(), status=1)
     assert message in printed.err and contents() == before
+
+
+def test_an_image_too_small_for_the_net_is_named_and_the_rest_go_on(cli, tmp_path):
+    last = {"feat_layers": ["block3", "block10"], "img_shape": (150, 160)}
+    levels = [ssd_level((10, 20), (), 4), ssd_level((99,), (), None)]
+    export(tiny_net(anchor_levels=levels, **last), tmp_path / "own", resize=False)
+    put(tmp_path / "in/a.png", encoded(np.zeros((20, 160, 3), np.uint8)))
+    put(tmp_path / "in/b.png", encoded(np.zeros((150, 160, 3), np.uint8)))
+    printed = cli("detect", tmp_path / "own", tmp_path / "in", status=1)
+    assert "a.png: The image is 20 x 160" in printed.err and "b.png" in printed.out

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar, cast
 
 import tensorflow as tf
@@ -124,8 +125,15 @@ def run_as_graph(function: Callable[..., _Result], *tensors: Any, **options: Has
     flat = tf.nest.flatten(tensors)
     specs = [None if x is None else _any_size(x.dtype, x.shape.rank) for x in flat]
     graph = _trace(function, tf.nest.pack_sequence_as(tensors, specs), **options)
-    try:
+    with failed_checks_as_value_errors():
         return graph(*(x for x in flat if x is not None))
+
+
+@contextmanager
+def failed_checks_as_value_errors() -> Iterator[None]:
+    """Turns a `require` that fails inside a graph into a ValueError with its message alone."""
+    try:
+        yield
     except tf.errors.InvalidArgumentError as error:
         if failed := re.search(r"assertion failed: \[(.*)\]", error.message):
             raise ValueError(failed[1].replace("] [", "")) from None

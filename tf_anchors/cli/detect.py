@@ -40,11 +40,12 @@ def run_detect(args: Namespace) -> int:
         for path, loading in prefetched(load_image, paths):
             try:
                 image = loading.result()
+                found = detector(image, name=path).above(threshold)
             except ValueError as error:
                 print(f"error: {error}", file=sys.stderr)
                 errors[path] = str(error)
             else:
-                yield ImageResult(path, image.shape[:2], detector(image).above(threshold)), image
+                yield ImageResult(path, image.shape[:2], found), image
 
     def draw(detected: tuple[ImageResult, np.ndarray]) -> None:
         result, image = detected

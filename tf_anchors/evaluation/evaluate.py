@@ -124,7 +124,7 @@ def evaluate(model: Model, data: Dataset, *, progress: bool = False) -> Evaluati
 
 def score_image(detector: Runner, record: Record, pixels: np.ndarray) -> Scored:
     """A record's objects beside what is detected in its pixels, at the size that it states."""
-    found, size = detector(pixels), record.size or pixels.shape[:2]
+    found, size = detector(pixels, name=record.name), record.size or pixels.shape[:2]
     boxes, order = record.pixel_boxes(size), np.argsort(-found.scores, kind="stable")
     return Scored(
         boxes,

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from tf_anchors.graph import failed_checks_as_value_errors
 from tf_anchors.models.detector import Detector
 
 _SIDE_EFFECTS = re.compile(
@@ -27,7 +28,12 @@ def open_saved_model(path: Path) -> tuple[Callable[[np.ndarray], Any], bytes]:
     """Its default signature, and its metadata."""
     _refuse_side_effects(path)
     loaded = tf.saved_model.load(str(path))
-    return lambda x: loaded.signatures["serving_default"](images=x), loaded.metadata.numpy()
+
+    def run(images: np.ndarray) -> dict[str, tf.Tensor]:
+        with failed_checks_as_value_errors():  # such as of an image too small for the net
+            return loaded.signatures["serving_default"](images=images)
+
+    return run, loaded.metadata.numpy()
 
 
 def _refuse_side_effects(path: Path) -> None:

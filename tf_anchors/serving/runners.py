@@ -52,9 +52,13 @@ class Runner:
     best_threshold: float | None = None
     """Of best F1 on the images that validated its training, if any did."""
 
-    def __call__(self, image: np.ndarray) -> Found:
-        outputs = self.run(checked_image(image)[None])
-        boxes, scores, labels, count = (np.asarray(outputs[name])[0] for name in Found._fields)
+    def __call__(self, image: np.ndarray, *, name: object = None) -> Found:
+        """Detects in the image. If the model refuses it, the error starts with its `name`."""
+        try:
+            outputs = self.run(checked_image(image)[None])
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}" if name else str(error)) from None
+        boxes, scores, labels, count = (np.asarray(outputs[key])[0] for key in Found._fields)
         scores, labels = scores.astype(np.float32), labels.astype(np.int32)
         return Found(boxes[:count], scores[:count], labels[:count], int(count))
 
