@@ -41,14 +41,14 @@ def _heads(batch):
     return case["anchors"], [case[name].repeat(batch // 8, 0) for name in names]
 
 
-def loss(batch):
+def loss(batch, mode):
     run = with_gradients(lambda *x: tf.add(*ta.multibox_loss(x[0], x[1], ta.Targets(*x[2:]))), 2)
-    return _warm(run, "plain graph", *_heads(batch)[1])
+    return _warm(run, mode, *_heads(batch)[1])
 
 
-def detect(batch):
+def detect(batch, mode):
     anchors, arrays = _heads(batch)
-    return _warm(lambda *x: ta.detect(*x, anchors), "plain graph", *arrays[:2])
+    return _warm(lambda *x: ta.detect(*x, anchors), mode, *arrays[:2])
 
 
 def evaluate(path):

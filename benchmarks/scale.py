@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -21,6 +22,9 @@ from pathlib import Path
 
 from benchmarks.racing import figure, print_header, print_row
 
+_LIBC = ctypes.CDLL(None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+PHOTOS, ANNOTATED = (50, 500), (1000, 10_000)
 READERS = {
     **{"Pascal VOC": "write_voc", "COCO": "write_coco", "YOLO": "write_yolo", "CSV": "write_csv"},
     **{"LabelMe": "write_labelme", "KITTI": "write_kitti", "CVAT": "write_cvat"},
@@ -43,19 +47,30 @@ def _megabytes(field):
 
 def _measure(call):
     """The seconds of a call, and the memory that it adds to this process."""
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse what its warm-up freed, unseen
+    _LIBC.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = _megabytes("VmRSS"), time.perf_counter()
     call()
     return time.perf_counter() - start, _megabytes("VmHWM") - before
 
 
-def _measure_job(function, *arguments):
-    """A short call is repeated, for its least time."""
+def _measure_op(function, *arguments):
+    """An op's least time once it is compiled, and the memory that one call adds.
+
+    Memory that the warm-up had freed and the process had kept would go unseen. So oneDNN, which
+    pools it, is off, and while memory is measured malloc hands every large block back.
+    """
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    _LIBC.mallopt(_MMAP_THRESHOLD, 2**16)
     call = _call("jobs", function, *arguments)
     seconds, memory = _measure(call)
-    again = [_measure(call)[0] for _ in range(4 if seconds < 0.5 else 0)]
-    return min([seconds, *again]), memory
+    _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+    _LIBC.mallopt(_TRIM_THRESHOLD, 2**30)
+    return min(timeit.repeat(call, number=1, repeat=5 if seconds < 0.5 else 1)), memory
+
+
+def _measure_job(function, path):
+    return _measure(_call("jobs", function, path))
 
 
 def _measure_reader(path):
@@ -78,11 +93,11 @@ class Bench:
         folder = self.folder / "_".join([function, str(size), *more])
         return self._writer.submit(_call, "inputs", function, folder, size, *more).result()
 
-    def job(self, function, size, *more):
-        return self.process.submit(_measure_job, function, size, *more).result()
+    def op(self, function, size, mode="plain graph"):
+        return self.process.submit(_measure_op, function, size, mode).result()
 
     def job_on_files(self, function, writer, size):
-        return self.job(function, self.written(writer, size))
+        return self.process.submit(_measure_job, function, self.written(writer, size)).result()
 
     def read(self, writer, images):
         path = self.written("write_format", images, writer)
@@ -131,9 +146,6 @@ class Bench:
         return self.command(*command, self.written("write_boxes", images), *out)
 
 
-PHOTOS, ANNOTATED = (50, 500), (1000, 10_000)
-
-
 def rows(bench):
     """Each row's name, its job, and its two sizes."""
     for mode in ("plain graph", "XLA"):
@@ -142,10 +154,10 @@ def rows(bench):
             ("identical boxes", "identical_targets", (100, 1000)),
             ("objects on SSD300", "crowded_targets", (3000, 10_000)),
         ):
-            run = partial(lambda job, mode, size: bench.job(job, size, mode), job, mode)
+            run = partial(bench.op, job, mode=mode)
             yield f"`assign_targets`, {mode}: {name}", run, sizes
-    yield "`multibox_loss` and gradient: images", partial(bench.job, "loss"), (32, 320)
-    yield "`detect`: images", partial(bench.job, "detect"), (32, 320)
+    yield "`multibox_loss` and gradient: images", partial(bench.op, "loss"), (32, 320)
+    yield "`detect`: images", partial(bench.op, "detect"), (32, 320)
     for name, writer in READERS.items():
         yield f"Reading {name}: images", partial(bench.read, writer), ANNOTATED
     on_files, on_photos = bench.job_on_files, bench.on_photos
