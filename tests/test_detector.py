@@ -102,6 +102,7 @@ def test_a_head_of_the_users_own_may_be_a_functional_model():
         ({"head": PyramidHead(7, [1, 1])}, r"\[7\] logits an anchor for 3 classes"),
         ({"head": PyramidHead(3, [1, 1]), "loss": ta.multibox_loss}, "with a background column"),
         ({"backbone": keras.layers.GlobalMaxPooling2D()}, "before its pooling"),
+        ({"loss": ta.focal_loss}, r"must take \(logits, deltas, targets\)"),
         ({"backbone": lambda x: [x]}, "must be a Keras model"),
     ],
 )

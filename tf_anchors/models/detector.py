@@ -1,6 +1,7 @@
 """A backbone, a head, anchor levels, a matcher and a loss, put together as one Keras model."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -94,7 +95,7 @@ class Detector(keras.Model):
         self.head = self._default_head(levels, loss) if head is None else head
         # Tracing is slow, so each size's layers are read once, and eager calls share a graph.
         self._static_layers = functools.lru_cache(32)(self._symbolic_layers)
-        self._graph = functools.partial(
+        self._graph = functools.partial(  # which hides it from Keras's tracking
             tf.function(self._forward, autograph=False, reduce_retracing=True)
         )
         self._design = replace(self._design, levels=tuple(levels or self._default_levels()))
@@ -134,6 +135,13 @@ class Detector(keras.Model):
 
     def _check_parts(self) -> None:
         check_strides(self.anchor_grid())
+        try:
+            inspect.signature(self.loss_function).bind("logits", "deltas", "targets")
+        except TypeError:
+            raise TypeError(
+                "loss must take (logits, deltas, targets), as quality_loss does. "
+                f"Call {self.loss_function!r} inside such a function."
+            ) from None
         wants_background = {multibox_loss: True, quality_loss: False}
         loss = getattr(self.loss_function, "func", self.loss_function)
         if wants_background.get(loss) == (self.activation == "sigmoid"):
