@@ -150,7 +150,7 @@ def test_train_keeps_what_the_user_froze_and_minimises_their_loss(shapes, tmp_pa
 
 
 def test_the_best_epoch_is_kept_until_patience_runs_out(shapes, tmp_path, monkeypatch):
-    net, scores, seen = own_net(), iter([0.1, 0.5, 0.3, 0.4, 0.9]), []
+    net, scores, seen = own_net(), iter([0.1, 0.5, 0.48, 0.4, 0.9]), []
 
     def scripted(runner, data, **options):
         seen.append((net.get_weights(), {record.name for record in data.records}))
@@ -159,10 +159,11 @@ def test_the_best_epoch_is_kept_until_patience_runs_out(shapes, tmp_path, monkey
 
     monkeypatch.setattr("tf_anchors.training.loop.evaluate", scripted)
     settings = TrainSettings(epochs=5, batch_size=48, patience=2, augmentation="jitter")
-    assert [x["ap"] for x in train(net, shapes, tmp_path, settings)] == [0.1, 0.5, 0.3, 0.4]
+    assert [x["ap"] for x in train(net, shapes, tmp_path, settings)] == [0.1, 0.5, 0.48, 0.4]
+    # On 10 images, 0.48 is as good as 0.5, and 0.4 is not.
     for kept in (net, load_model(tmp_path / "model.keras")):
-        assert all(map(np.array_equal, kept.get_weights(), seen[1][0]))
-        assert kept.best_threshold == 0.25
+        assert all(map(np.array_equal, kept.get_weights(), seen[2][0]))
+        assert kept.best_threshold == 0.24
     listed = set((tmp_path / "held_out.txt").read_text().split())
     assert listed == seen[0][1] and len(listed) == 10
     assert json.loads((tmp_path / "run.json").read_text())["data"]["training_images"] == 86

@@ -1,6 +1,7 @@
 """One training loop, for one device, several devices and several machines."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ from tf_anchors.training.settings import Plan
 
 Figures = dict[str, float]
 
+_AP_NOISE = 0.15  # how far AP moves by chance from one epoch to the next, on one image
 _SAVE_EVERY = 500  # steps, besides the end of each epoch
 _log = logging.getLogger(__name__)
 
@@ -113,15 +115,18 @@ class Loop:
 
     def _validate_and_keep(self, run: Run, figures: Figures) -> Figures:
         self._update_net()
-        threshold, best = None, run.kept
+        threshold, good = None, True
         if self.validation is not None:
             result = evaluate(self.runner, self.validation, progress=self.progress)
             figures, threshold = (
                 figures | {"ap50": result.ap50, "ap": result.ap},
                 result.best_threshold,
             )
+            best = max((x.get("ap", 0) for x in run.file.history), default=0)
+            # On few images the highest AP is often luck, and a later epoch is the safer choice.
+            good = result.ap >= best - _AP_NOISE / math.sqrt(len(self.validation.records))
         run.log(figures)
-        if best is None or figures.get("ap", np.inf) >= best.get("ap", 0):
+        if good or run.file.kept_epoch is None:
             self.net.best_threshold = threshold
             run.keep(self.net, int(figures["epoch"]))
         return figures

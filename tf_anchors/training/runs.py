@@ -112,11 +112,6 @@ class Run:
                 "Move it elsewhere, and run again."
             )
 
-    @property
-    def kept(self) -> dict[str, float] | None:
-        """The figures of the epoch that `model.keras` holds."""
-        return next((x for x in self.file.history if x["epoch"] == self.file.kept_epoch), None)
-
     def keep(self, net: Detector, epoch: int) -> None:
         """Writes `model.keras`. `run.json` names it first, so no kill makes it look foreign."""
         self._check_model(self.file.model_checksums or [])
