@@ -39,6 +39,7 @@ _SETTINGS = {
     "epochs": (int, "passes over the data"),
     "batch_size": (int, "over all devices"),
     "learning_rate": (float, "at its peak"),
+    "schedule": (str, "how that rate decays"),
     "backbone_rate": (float, "the backbone's share of the learning rate"),
     "weight_decay": (float, "on kernels"),
     "optimizer": (str, "for the kernels of hidden layers"),

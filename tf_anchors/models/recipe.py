@@ -14,6 +14,8 @@ class Recipe(NamedTuple):
     learning_rate: float
     freeze: int
     augmentation: str
+    plain_share: float
+    """Of the epochs."""
     backbone_rate: float
     """For a pretrained backbone. One with random weights learns at the full rate."""
     optimizer: str
@@ -21,12 +23,13 @@ class Recipe(NamedTuple):
 
 
 LIGHT_RECIPE = Recipe(
-    epochs=42,
+    epochs=44,
     least_steps=400,
     batch_size=8,
     learning_rate=4e-3,
     freeze=2,
     augmentation="mosaic",
+    plain_share=0.2,
     backbone_rate=0.15,
     optimizer="muon",
 )
@@ -38,6 +41,7 @@ VGG_RECIPE = Recipe(
     learning_rate=1e-3,
     freeze=2,
     augmentation="jitter",
-    backbone_rate=0.05,
+    plain_share=0.5,
+    backbone_rate=0.15,
     optimizer="muon_head",
 )

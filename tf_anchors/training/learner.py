@@ -11,13 +11,12 @@ import tensorflow as tf
 
 from tf_anchors.models.detector import Detector
 from tf_anchors.models.stages import all_layers
-from tf_anchors.training.optimizer import Optimizer, Rule
+from tf_anchors.training.optimizer import Optimizer, Rule, Schedule
 from tf_anchors.training.settings import Plan
 
 FIGURES = ("loss", "classification", "localization")
 """What a step returns. The first is all that is minimised, with any penalties."""
 
-_WARM_UP_SHARE, _MOST_WARM_UP = 0.1, 500
 _MOST_MOMENTUM = 0.9
 _PREDICTOR_INPUTS = 3 * 3 * 64  # up to which a predictor learns at the full rate
 
@@ -93,11 +92,7 @@ class Learner:
 
     def _make_optimizer(self, steps: int) -> keras.optimizers.Optimizer:
         plan = self._plan
-        warm_up = max(1, min(int(steps * _WARM_UP_SHARE), _MOST_WARM_UP))
-        peak = plan.learning_rate
-        rate = keras.optimizers.schedules.CosineDecay(
-            peak / warm_up, max(1, steps - warm_up), warmup_target=peak, warmup_steps=warm_up
-        )
+        rate = Schedule(plan.learning_rate, steps, plan.schedule)
         optimizer = Optimizer(rate, plan.weight_decay, self._rules())
         if plan.precision == "mixed_float16":
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)

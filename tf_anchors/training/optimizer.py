@@ -14,6 +14,7 @@ import tensorflow as tf
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.99, 1e-6
 _MUON_STEP = 0.4  # the RMS of a step, in learning rates: about that of Adam's
 _TYPICAL_RMS = 0.1
+_WARM_UP_SHARE, _MOST_WARM_UP = 0.1, 500
 # Each (a, b, c) maps a singular value x to ax + bx^3 + cx^5. Five take 0.003..1 to about 1.
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 
@@ -26,6 +27,25 @@ class Rule(NamedTuple):
     """Of the learning rate."""
     relative: bool = False
     """Scales Muon's steps by the size of the kernel, which varies widely in a pretrained net."""
+
+
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A warm-up to `peak`, and then a `"linear"` or `"cosine"` decay to 0 at `steps`.
+
+    >>> [round(float(Schedule(1.0, 100, "linear")(step)), 2) for step in (0, 10, 55, 100)]
+    [0.1, 1.0, 0.5, 0.0]
+    """
+
+    def __init__(self, peak: float, steps: int, decay: str) -> None:
+        self.peak, self.steps, self.decay = peak, steps, decay
+        self.warm_up = max(1, min(int(steps * _WARM_UP_SHARE), _MOST_WARM_UP))
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        step, first = tf.cast(step, tf.float32), 1 / self.warm_up
+        rising = first + (1 - first) * step / self.warm_up
+        done = tf.minimum((step - self.warm_up) / max(1, self.steps - self.warm_up), 1.0)
+        falling = 1 - done if self.decay == "linear" else (1 + tf.cos(math.pi * done)) / 2
+        return self.peak * tf.where(step < self.warm_up, rising, falling)
 
 
 class Optimizer(keras.optimizers.Optimizer):

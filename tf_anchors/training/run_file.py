@@ -65,7 +65,7 @@ def _from_version_1(stored: Stored) -> Stored:
     names = ("batch_size", "weight_decay", "freeze", "plain_epochs", "precision", "seed")
     settings = {name: stored[name] for name in names}
     settings |= {"epochs": 10, "learning_rate": 3e-4, "backbone_rate": 1.0, "val_fraction": 0.0}
-    settings |= {"optimizer": "adamw", "augmentation": "ssd"}
+    settings |= {"optimizer": "adamw", "augmentation": "ssd", "schedule": "cosine"}
     net = {k: x for k, x in stored.items() if k not in (*names, "data", "format_version")}
     return {
         "settings": settings,

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tf_anchors.models.recipe import Recipe
+from tf_anchors.models.recipe import LIGHT_RECIPE, Recipe
 
 MAX_BATCH_SIZE = 4096
 CHOICES = {
     "precision": ("float32", "mixed_bfloat16", "mixed_float16"),
+    "schedule": ("linear", "cosine"),
     "optimizer": ("muon", "muon_head", "adamw"),
     "augmentation": ("mosaic", "jitter", "ssd"),
 }
 _POSITIVE = ("epochs", "batch_size", "learning_rate", "patience")
 _FEWEST_TO_HOLD_OUT = 50
 _LARGE_DATA = 1000
-_PLAIN_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TrainSettings:
     batch_size: int | None = None
     """Over all replicas."""
     learning_rate: float | None = None
-    """The peak, after a warm-up and before a cosine decay."""
+    """The peak, after a warm-up and before a decay to 0."""
     weight_decay: float | None = None
     freeze: int | None = None
     """How many of the backbone's first stages keep their weights, besides any that are frozen."""
@@ -43,6 +43,8 @@ class TrainSettings:
     """The share of the images to hold out, where there is no validation data."""
     patience: int | None = None
     """Stop after this many epochs without a better validation AP."""
+    schedule: str | None = None
+    """How the learning rate decays."""
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -65,7 +67,7 @@ class TrainSettings:
     def reframed(self) -> float:
         """The share of the epochs that zoom and crop, for `fit_anchors`."""
         if self.plain_epochs is None or self.epochs is None:
-            return 1 - _PLAIN_SHARE
+            return 1 - LIGHT_RECIPE.plain_share
         return max(0.0, 1 - self.plain_epochs / self.epochs)
 
 
@@ -85,6 +87,7 @@ class Plan:
     weight_decay: float = 0.05
     plain_epochs: int = 0
     seed: int = 0
+    schedule: str = "linear"
     patience: int | None = None
 
 
@@ -93,7 +96,6 @@ def planned(
 ) -> Plan:
     """Fills in what is not `given`, for a net with this recipe and this many images.
 
-    >>> from tf_anchors.models.recipe import LIGHT_RECIPE
     >>> recipe = LIGHT_RECIPE._replace(epochs=50, least_steps=400, batch_size=8)
     >>> sizes = 40, 300, 50_000
     >>> [planned({}, recipe, n, pretrained=True, precision="float32").epochs for n in sizes]
@@ -113,5 +115,5 @@ def planned(
     steps = math.ceil(images / given.get("batch_size", recipe.batch_size))
     epochs = recipe.epochs * min(1.0, _LARGE_DATA / images) ** (1 / 3)
     epochs = given.get("epochs") or math.ceil(max(epochs, recipe.least_steps / steps))
-    defaults = replace(defaults, epochs=epochs, plain_epochs=round(_PLAIN_SHARE * epochs))
+    defaults = replace(defaults, epochs=epochs, plain_epochs=int(recipe.plain_share * epochs))
     return replace(defaults, **given)
