@@ -110,7 +110,7 @@ def detect(anchors, logits, deltas, **_):
 
 
 def _learner(net, **settings):
-    plan = planned(settings, net.recipe, 1000, pretrained=True, precision="float32")
+    plan = planned(settings, net.recipe, 1000, 3000, pretrained=True, precision="float32")
     return Learner(net, plan, 10_000, tf.distribute.get_strategy()), plan
 
 

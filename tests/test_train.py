@@ -173,7 +173,7 @@ def test_the_best_epoch_is_kept_until_patience_runs_out(shapes, tmp_path, monkey
 @pytest.mark.parametrize("preset", ["lite", "ssd300"])
 def test_every_op_of_the_training_step_has_a_gpu_kernel(shapes, preset):
     net = Detector.from_preset(preset, shapes.class_names, weights=None, width=0.05)
-    plan = planned({"freeze": 0}, net.recipe, 96, pretrained=True, precision="float32")
+    plan = planned({"freeze": 0}, net.recipe, 96, 300, pretrained=True, precision="float32")
     learner = Learner(net, plan, 100, tf.distribute.get_strategy())
     batches = Pipeline(shapes, net.img_shape, 2, augmentation="jitter").batches()
     assert not lacking_gpu_kernels(learner.step_function(batches.element_spec))

@@ -16,8 +16,8 @@ class Recipe(NamedTuple):
     augmentation: str
     plain_share: float
     """Of the epochs."""
-    backbone_rate: float
-    """For a pretrained backbone. One with random weights learns at the full rate."""
+    backbone_rates: tuple[float, float]
+    """For a pretrained backbone, with few and with many objects to learn from."""
     optimizer: str
     """For a pretrained backbone. One with random weights takes Muon."""
 
@@ -30,7 +30,7 @@ LIGHT_RECIPE = Recipe(
     freeze=2,
     augmentation="mosaic",
     plain_share=0.2,
-    backbone_rate=0.15,
+    backbone_rates=(0.15, 0.15),
     optimizer="muon",
 )
 # On VGG's wide kernels, Muon takes half as long again and learns no more.
@@ -42,6 +42,6 @@ VGG_RECIPE = Recipe(
     freeze=2,
     augmentation="jitter",
     plain_share=0.5,
-    backbone_rate=0.15,
+    backbone_rates=(0.05, 0.15),
     optimizer="muon_head",
 )

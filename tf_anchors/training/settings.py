@@ -17,6 +17,7 @@ CHOICES = {
 _POSITIVE = ("epochs", "batch_size", "learning_rate", "patience")
 _FEWEST_TO_HOLD_OUT = 50
 _LARGE_DATA = 1000
+_FEW_OBJECTS = 200
 
 
 @dataclass(frozen=True)
@@ -92,22 +93,31 @@ class Plan:
 
 
 def planned(
-    given: Mapping[str, Any], recipe: Recipe, images: int, *, pretrained: bool, precision: str
+    given: Mapping[str, Any],
+    recipe: Recipe,
+    images: int,
+    objects: int,
+    *,
+    pretrained: bool,
+    precision: str,
 ) -> Plan:
-    """Fills in what is not `given`, for a net with this recipe and this many images.
+    """Fills in what is not `given`, for a net with this recipe and this much data.
 
     >>> recipe = LIGHT_RECIPE._replace(epochs=50, least_steps=400, batch_size=8)
     >>> sizes = 40, 300, 50_000
-    >>> [planned({}, recipe, n, pretrained=True, precision="float32").epochs for n in sizes]
+    >>> [planned({}, recipe, n, n, pretrained=True, precision="float32").epochs for n in sizes]
     [80, 50, 14]
     """
+    # A few objects cannot replace the features that a high rate would wear away.
+    low, high = recipe.backbone_rates
+    backbone_rate = round(min(high, low * math.sqrt(max(1, objects / _FEW_OBJECTS))), 3)
     defaults = Plan(
         epochs=recipe.epochs,
         batch_size=recipe.batch_size,
         learning_rate=recipe.learning_rate,
         freeze=recipe.freeze,
         precision=precision,
-        backbone_rate=recipe.backbone_rate if pretrained else 1.0,
+        backbone_rate=backbone_rate if pretrained else 1.0,
         optimizer=recipe.optimizer if pretrained else "muon",
         augmentation=recipe.augmentation,
         val_fraction=0.1 if images >= _FEWEST_TO_HOLD_OUT else 0.0,

@@ -60,6 +60,7 @@ def train(
         given,
         net.recipe,
         len(everything.records),
+        sum(len(record.labels) for record in everything.records),
         pretrained=net.pretrained,
         precision=net.dtype_policy.name,
     )
