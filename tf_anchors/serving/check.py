@@ -41,6 +41,7 @@ class _Traced(NamedTuple):
     found: Found
     known: np.ndarray  # [K] bool: whether some anchor gives that box and score
     boxes: np.ndarray  # [K, 4]: that anchor's, before clipping
+    unique: np.ndarray  # [K] bool: whether no other does. Boxes that differ may clip to one.
 
 
 def check(
@@ -98,6 +99,7 @@ def _trace(found: Found, boxes: np.ndarray, scores: np.ndarray, tolerance: Toler
     clipped = boxes.clip(0, 1)
     reach = tolerance.box * np.tile(boxes[:, 2:] - boxes[:, :2], 2) + 1e-5
     known, anchors = np.zeros(found.count, bool), np.zeros(found.count, int)
+    unique = np.zeros(found.count, bool)
     for k, (box, score, label) in enumerate(zip(*found[:3], strict=True)):
         if 1 <= label <= scores.shape[1]:
             own = scores[:, label - 1]
@@ -105,7 +107,8 @@ def _trace(found: Found, boxes: np.ndarray, scores: np.ndarray, tolerance: Toler
             errors = np.maximum((abs(clipped - box) / reach).max(axis=1), score_error)
             anchors[k] = np.nan_to_num(errors, nan=np.inf).argmin()
             known[k] = errors[anchors[k]] <= 1
-    return _Traced(found, known, boxes[anchors])
+            unique[k] = (errors <= 1).sum() == 1
+    return _Traced(found, known, boxes[anchors], unique)
 
 
 def _lost(
@@ -126,7 +129,9 @@ def _unsuppressed(actual: _Traced, options: NmsOptions, tolerance: Tolerance) ->
     close = (traced >= 0) & (iou(boxes[:, None], boxes) > options.iou_threshold + FLOAT32.iou)
     # Suppression saw the boxes before clipping, which only the source can show.
     whole = (boxes.min(axis=1) > 0) & (boxes.max(axis=1) < 1)
-    close &= (whole[:, None] & whole) | (traced > options.iou_threshold + tolerance.iou)
+    sure = whole | actual.unique
+    in_source = sure[:, None] & sure & (traced > options.iou_threshold + tolerance.iou)
+    close &= (whole[:, None] & whole) | in_source
     return np.tril(close & actual.known, -1).any(axis=1) & actual.known
 
 
