@@ -36,6 +36,7 @@ def test_the_oracle_imports_no_tensorflow():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_extras_and_prints_no_noise():
     result = in_process("demo", blocked=EXTRAS)
     assert (result.returncode, result.stderr) == (0, "")
@@ -52,6 +53,7 @@ def test_the_demo_trains_serves_and_draws(cli, tmp_path, monkeypatch):
     assert Image.open(tmp_path / "detections.png").format == "PNG"
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(cli, trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     assert 'pip install ".[images]"' in cli("detect", trained[1], "a.png", status=1).err
@@ -70,6 +72,7 @@ def test_every_kind_of_photo_loads_as_the_same_picture(shapes, tmp_path):
         np.testing.assert_array_equal(load_image(put(tmp_path / "grey", encoded(depth))), grey)
 
 
+@pytest.mark.slow
 def test_detect_goes_on_past_a_broken_image(cli, trained, shapes, tmp_path):
     pixels = shapes.records[0].load()
     put(tmp_path / "in/a.jpg", b"\xff\xd8 broken")
@@ -87,6 +90,7 @@ def test_detect_goes_on_past_a_broken_image(cli, trained, shapes, tmp_path):
     assert f"{first['detections'][0]['score']:.3f}" in cli(*arguments, status=1).out
 
 
+@pytest.mark.slow
 def test_an_export_scores_as_its_source_does(cli, trained, shapes, tmp_path):
     some = Dataset(shapes.records[:12], shapes.class_names)
     data, out = write_coco(some, tmp_path / "data"), tmp_path / "model.onnx"

@@ -64,6 +64,7 @@ def test_a_small_image_is_refused_with_the_minimum(thin):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resize", [True, False])
 def test_detect_equals_the_oracle_on_the_nets_heads(trained, shapes, resize):
     net, _ = trained
