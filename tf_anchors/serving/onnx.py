@@ -12,7 +12,7 @@ from tf_anchors.ops.detection import sides_in_image
 from tf_anchors.serving.formats import METADATA, Metadata, NmsOptions
 from tf_anchors.serving.graphs import Outputs, candidates, portable_detections
 
-_FEW_CLASSES = 8
+_FEW_CLASSES = 20
 """ONNX's own NMS op finds the best K of every class, so with many it is slower than the loop."""
 
 
