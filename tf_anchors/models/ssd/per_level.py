@@ -28,7 +28,10 @@ _SLOTS = 64 * 4 ** np.arange(12, dtype=np.int32)
 class PerLevelMethods:
     """The methods of `SSDNet` that need no weights. They also run in a `tf.compat.v1` graph."""
 
-    params: SSDParams
+    @property
+    def params(self) -> SSDParams:
+        """The net's parameters, which `SSDNet` provides."""
+        raise NotImplementedError
 
     @op
     def bboxes_encode(
