@@ -10,8 +10,9 @@ from tf_anchors.data.formats.voc import VOC_CLASSES
 from tf_anchors.data.read import read_splits
 from tf_anchors.files import check_free, local_path, read_lines, staged
 from tf_anchors.models.initial import converted
+from tf_anchors.serving.runners import RUN_MODEL
 from tf_anchors.training.replicas import default_strategy
-from tf_anchors.training.runs import MODEL, started_run
+from tf_anchors.training.runs import started_run
 from tf_anchors.training.settings import TrainSettings
 from tf_anchors.training.starting import Start, starting_net
 from tf_anchors.training.train import train
@@ -29,7 +30,7 @@ def run_train(args: Namespace) -> None:
     keras.utils.set_random_seed(settings.seed or 0)
     net, record = starting_net(start, data, settings, resumed)
     train(net, data, args.out, settings, validation=validation, strategy=strategy, start=record)
-    print(f"The model is {Path(args.out) / MODEL}.")
+    print(f"The model is {Path(args.out) / RUN_MODEL}.")
 
 
 def run_convert(args: Namespace) -> None:

@@ -118,10 +118,8 @@ class Loop:
         threshold, good = None, True
         if self.validation is not None:
             result = evaluate(self.runner, self.validation, progress=self.progress)
-            figures, threshold = (
-                figures | {"ap50": result.ap50, "ap": result.ap},
-                result.best_threshold,
-            )
+            figures = figures | {"ap50": result.ap50, "ap": result.ap}
+            threshold = result.best_threshold
             best = max((x.get("ap", 0) for x in run.file.history), default=0)
             # On few images the highest AP is often luck, and a later epoch is the safer choice.
             good = result.ap >= best - _AP_NOISE / math.sqrt(len(self.validation.records))

@@ -14,11 +14,12 @@ from tf_anchors.extras import optional
 from tf_anchors.files import staged
 from tf_anchors.models.detector import Detector
 from tf_anchors.models.loader import load_model
+from tf_anchors.serving.runners import RUN_MODEL
 from tf_anchors.training import checkpoints
 from tf_anchors.training.held_out import LISTING
 from tf_anchors.training.run_file import RunFile, read_run_file
 
-MODEL, CURVES = "model.keras", "curves.png"
+CURVES = "curves.png"
 _MAY_CHANGE = ("epochs", "learning_rate", "patience", "init")  # `--init` may move, not change
 
 
@@ -56,11 +57,11 @@ class Run:
     def __init__(
         self, folder: Path, wanted: RunFile, state: checkpoints.State, net: Detector
     ) -> None:
-        self.folder, self.model_path, self._state = folder, folder / MODEL, state
+        self.folder, self.model_path, self._state = folder, folder / RUN_MODEL, state
         self.file = RunFile(**json.loads(json.dumps(asdict(wanted))))
         stored = read_run_file(folder)
         if stored is None:
-            for name in (MODEL, CURVES, LISTING, "checkpoints"):
+            for name in (RUN_MODEL, CURVES, LISTING, "checkpoints"):
                 if (folder / name).exists():
                     raise FileExistsError(
                         f"{folder} holds a {name} from elsewhere. Choose another folder."
