@@ -15,8 +15,8 @@ from tf_anchors.data.shapes import generate_shapes
 from tf_anchors.evaluation.evaluate import evaluate
 from tf_anchors.matching.assignment import Assignment
 from tf_anchors.matching.atss import match_atss
+from tf_anchors.matching.inputs import check_objects
 from tf_anchors.matching.iou import match_iou
-from tf_anchors.matching.scene import check_objects
 from tf_anchors.models.detector import Detector
 from tf_anchors.models.loader import load_model
 from tf_anchors.models.pyramid import PyramidHead

@@ -96,17 +96,6 @@ def repeat_while(condition: Callable[..., tf.Tensor], body: Callable[..., Any], 
     return tf.while_loop(condition, body, start, ranks)
 
 
-def compiled_if_static(function: Callable[[], _Result], *inputs: tf.Tensor) -> _Result:
-    """Calls `function`, through XLA if the graph being traced fixes the shapes of its `inputs`.
-
-    Such a graph serves one set of shapes, so it compiles once. Where a size is left open, XLA would
-    compile again for each value, and plain ops run instead.
-    """
-    if under_xla() or not all(x.shape.is_fully_defined() for x in inputs):
-        return function()
-    return tf.function(function, jit_compile=True, autograph=False)()
-
-
 def run_as_graph(function: Callable[..., _Result], *tensors: Any, **options: Hashable) -> _Result:
     """Calls `function(*tensors, **options)`, through a cached graph if the caller is eager.
 

@@ -15,7 +15,6 @@ from tf_anchors.anchors.grid import AnchorGrid, Lattice
 from tf_anchors.graph import (
     TensorLike,
     as_tensor,
-    compiled_if_static,
     op,
     possible_rows,
     put,
@@ -24,9 +23,10 @@ from tf_anchors.graph import (
 from tf_anchors.matching.assignment import Assignment
 from tf_anchors.matching.bipartite import bipartite
 from tf_anchors.matching.geometry import corners
+from tf_anchors.matching.inputs import as_objects
 from tf_anchors.matching.merit import DISTANCE_TOLERANCE, Merit, best_in_groups, reaches
 from tf_anchors.matching.nearby import nearby_anchors
-from tf_anchors.matching.scene import Scene, as_objects, checked_scene, per_batch
+from tf_anchors.matching.scene import Scene, search_scene
 
 _MARGIN = 0.01  # pixels: how far inside its object a positive anchor's centre must lie
 _NOWHERE = (0, 2**30, 0)  # a place in no map
@@ -97,10 +97,6 @@ def _match(
     top_k: int,
     force: bool,
 ) -> Assignment:
-    def match(boxes: tf.Tensor, labels: tf.Tensor) -> Assignment:
-        scene = checked_scene(boxes, labels, anchors, lattice)
-        return compiled_if_static(lambda: search(scene), scene.boxes, anchors)
-
     def search(scene: Scene) -> Assignment:
         real = tf.not_equal(tf.reshape(scene.labels, [-1]), 0)
         objects = possible_rows(real)
@@ -115,7 +111,7 @@ def _match(
         )
         return _assign(scene, objects, anchor, merit, force)
 
-    return per_batch(match, boxes, labels)
+    return search_scene(search, boxes, labels, anchors, lattice)
 
 
 def _places(per_cell: tuple[int, ...], top_k: int) -> np.ndarray:

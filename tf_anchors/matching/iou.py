@@ -11,13 +11,14 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid, Lattice
-from tf_anchors.graph import TensorLike, as_tensor, compiled_if_static, op, run_as_graph, under_xla
+from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph, under_xla
 from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
 from tf_anchors.matching.chunks import match_by_chunks
+from tf_anchors.matching.inputs import as_anchors, as_objects
 from tf_anchors.matching.matches import Describe, Force, Matches, Tables
 from tf_anchors.matching.merit import reaches
 from tf_anchors.matching.pairs import match_by_pairs
-from tf_anchors.matching.scene import Scene, as_anchors, as_objects, checked_scene, per_batch
+from tf_anchors.matching.scene import Scene, search_scene
 from tf_anchors.matching.sweep import match_by_sweep
 
 
@@ -124,15 +125,14 @@ def describe_positives(
         label = tf.where(matches.found, label, 0)
         return label, *describe(scene, matches._replace(found=label > 0))
 
-    def match(boxes: tf.Tensor, labels: tf.Tensor) -> Tables:
-        scene = checked_scene(boxes, labels, rule.anchors, rule.lattice)
+    def search(scene: Scene) -> Tables:
         batch, _, count = scene.sizes
         if rule.mask is not None:
             scene = dataclasses.replace(scene, usable=tf.broadcast_to(rule.mask, [batch, count]))
         labels, *tables = describe_matches(scene, rule.negative_iou, force, label_and_describe)
         return _ignore_unusable(scene, labels), *tables
 
-    return per_batch(match, boxes, labels)
+    return search_scene(search, boxes, labels, rule.anchors, rule.lattice)
 
 
 def _ignore_unusable(scene: Scene, labels: tf.Tensor) -> tf.Tensor:
@@ -147,17 +147,12 @@ def _ignore_unusable(scene: Scene, labels: tf.Tensor) -> tf.Tensor:
 
 def describe_matches(scene: Scene, floor: tf.Tensor, force: Force, describe: Describe) -> Tables:
     """Tables `[B, N, ...]` on each anchor's forced object, or else its best from `floor` up."""
-
     if scene.anchors.shape[-2] == 0:  # XLA cannot compile a search among no anchors
         nothing = tf.zeros([scene.sizes[0], 0], tf.int32)
         overlap, found = tf.cast(nothing, tf.float32), nothing > 0
         return describe(scene, Matches(nothing, scene.anchors, overlap, found, found))
-
-    def search() -> Tables:
-        if not under_xla():
-            return match_by_pairs(scene, floor, force, describe)
-        if scene.lattice is None or force == "ties":
-            return match_by_sweep(scene, floor, force, describe)
-        return match_by_chunks(scene, scene.lattice, floor, force is not None, describe)
-
-    return compiled_if_static(search, scene.boxes, scene.anchors)
+    if not under_xla():
+        return match_by_pairs(scene, floor, force, describe)
+    if scene.lattice is None or force == "ties":
+        return match_by_sweep(scene, floor, force, describe)
+    return match_by_chunks(scene, scene.lattice, floor, force is not None, describe)

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_anchors.graph import op, require
-from tf_anchors.matching.scene import check_objects
+from tf_anchors.matching.inputs import check_objects
 
 _ROOM_FOR_OBJECTS = [16 * 4**k for k in range(10)]  # one compilation for each that a run needs
 

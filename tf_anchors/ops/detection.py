@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.graph import TensorLike, op, run_as_graph, shape_of, under_xla
-from tf_anchors.matching.scene import anchors_in_pixels, as_anchors, check_anchors
+from tf_anchors.matching.inputs import anchors_in_pixels, as_anchors, check_anchors
 from tf_anchors.ops.boxes import PRIOR_SCALING, decode_boxes
 from tf_anchors.ops.heads import as_heads, check_heads, join_anchor_levels, without_background_box
 from tf_anchors.ops.nms import Detections, Suppression, checked_count

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tf_anchors.compiling import fused
 from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph, shape_of
-from tf_anchors.ops.fusion import fused
 from tf_anchors.ops.heads import as_labels, check_labels, count_positives, is_per_level, join_levels
 from tf_anchors.ops.replicas import count_over_replicas
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_anchors.compiling import fused
 from tf_anchors.graph import (
     TensorLike,
     as_tensor,
@@ -15,7 +16,6 @@ from tf_anchors.graph import (
     under_xla,
 )
 from tf_anchors.matching.assignment import INVALID
-from tf_anchors.ops.fusion import fused
 from tf_anchors.ops.heads import (
     as_heads,
     as_labels,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_anchors.compiling import fused
 from tf_anchors.graph import (
     TensorLike,
     outside_xla,
@@ -18,7 +19,6 @@ from tf_anchors.graph import (
     under_xla,
 )
 from tf_anchors.ops.candidates import Screen, best_candidates, screen_anchors
-from tf_anchors.ops.fusion import fused
 from tf_anchors.ops.ranking import take_padded
 from tf_anchors.ops.scoring import Candidates, Decoder, Scoring, Survivors, enough_candidates
 from tf_anchors.ops.tiles import Queue, suppress_in_tiles

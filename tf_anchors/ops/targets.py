@@ -17,9 +17,10 @@ from tf_anchors.graph import (
 )
 from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
 from tf_anchors.matching.geometry import centre_form
+from tf_anchors.matching.inputs import as_anchors, as_boxes_of_objects, as_objects
 from tf_anchors.matching.iou import IouRule, checked_rule, describe_positives
 from tf_anchors.matching.matches import Force, Matches
-from tf_anchors.matching.scene import Scene, as_anchors, as_boxes_of_objects, as_objects, rows_at
+from tf_anchors.matching.scene import Scene, rows_at
 from tf_anchors.ops.boxes import PRIOR_SCALING
 from tf_anchors.ops.ranking import highest_mask, random_ranks
 

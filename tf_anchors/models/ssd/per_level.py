@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from tf_anchors.anchors.ssd import LayerAnchors
-from tf_anchors.graph import TensorLike, as_tensor, compiled_if_static, op, run_as_graph, shape_of
+from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph, shape_of
 from tf_anchors.matching.geometry import TINY
+from tf_anchors.matching.inputs import as_objects
 from tf_anchors.matching.iou import describe_matches
 from tf_anchors.matching.matches import Matches, Tables
-from tf_anchors.matching.scene import Scene, as_objects, checked_scene
+from tf_anchors.matching.scene import Scene, search_scene
 from tf_anchors.models.ssd.params import SSDParams
 from tf_anchors.ops.boxes import as_boxes, decode_boxes, from_centres
 from tf_anchors.ops.heads import join_anchor_levels, join_levels
@@ -21,8 +21,6 @@ from tf_anchors.ops.targets import Targets, deltas_to
 
 PerLevel: TypeAlias = Sequence[TensorLike]
 PerClass: TypeAlias = dict[int, tf.Tensor]
-
-_SLOTS = 64 * 4 ** np.arange(12, dtype=np.int32)
 
 
 class PerLevelMethods:
@@ -176,20 +174,15 @@ def _encode(
         return label, deltas, tf.where(matches.forced, 1.0, matches.iou)
 
     def split(table: tf.Tensor) -> list[tf.Tensor]:
-        parts = tf.split(table[0], [h * w * a for h, w, a in shapes], num=len(shapes))
+        parts = tf.split(table, [h * w * a for h, w, a in shapes], axis=1, num=len(shapes))
         pairs = zip(parts, shapes, strict=True)
-        return [tf.reshape(part, [*shape, *table.shape[2:]]) for part, shape in pairs]
+        return [tf.reshape(part, [1, *shape, *table.shape[2:]]) for part, shape in pairs]
 
-    def encode() -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
+    def search(scene: Scene) -> tuple[list[tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
         classes, deltas, scores = describe_matches(scene, tf.constant(TINY), "bipartite", describe)
         return split(tf.cast(classes, tf.int64)), split(deltas), split(scores)
 
-    scene = checked_scene(boxes[None], labels[None], anchors, None)
-    # Every anchor gets a result here, which XLA works out several times as fast as plain ops.
-    # Padding costs it nothing, and lets one compilation serve nearly any number of objects.
-    if anchors.shape.is_fully_defined():
-        scene = scene.padded_to(tf.reduce_min(tf.where(scene.sizes[1] <= _SLOTS, _SLOTS, 2**30)))
-    return compiled_if_static(encode, anchors)
+    return search_scene(search, boxes, labels, anchors, None)
 
 
 def _decode(
