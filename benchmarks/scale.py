@@ -10,6 +10,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -122,9 +123,9 @@ class Bench:
         """The model of the smaller training run, or its export."""
         self.train(PHOTOS[0])
         model, path = self.folder / f"run_{PHOTOS[0]}" / "model.keras", self.folder / f"m{suffix}"
-        if suffix == ".keras":
-            return model
-        if not path.exists():
+        if suffix == ".keras":  # in its run's folder, `evaluate` would take the held-out images
+            shutil.copyfile(model, path)
+        elif not path.exists():
             self.command("export", model, "--out", path)
         return path
 
