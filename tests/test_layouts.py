@@ -82,6 +82,16 @@ READINGS = {
         {"data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images"},
         "train/images/a | valid/images/b",
     ),
+    "a folder for each class, one of them train": (
+        voc("bus/a", "train/b"),
+        {"bus/a.xml": xml("bus"), "train/b.xml": xml("Train")},
+        "bus/a train/b |",
+    ),
+    "trains in a training split": (
+        voc("extra/a", "train/b"),
+        {"extra/a.xml": xml("bus"), "train/b.xml": xml("train")},
+        "train/b |",
+    ),
     "paths of another machine": (
         yolo("images/day/a", "images/night/b"),
         {"cats.yaml": "path: /content/x\ntrain: images/day\nval: C:\\x\\images\\night\ntest:"},

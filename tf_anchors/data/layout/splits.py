@@ -19,6 +19,9 @@ from tf_anchors.data.layout.words import (
     stem,
     words,
 )
+from tf_anchors.data.names import loose_key
+
+_ASKED = 20  # annotations that are read, to see whether a folder is named for their class
 
 
 class Splits:
@@ -103,7 +106,21 @@ class Splits:
         for item, both in zip(self.items, ways, strict=True):
             if readings := [reading[way] for way in both if way in reading]:
                 found[max(readings, key=lambda x: x.beside_another_split).split].append(item)
+        if list(found) == ["train"] and self._is_a_class_folder(found["train"]):
+            found.clear()
         return {name: Split(items, "") for name, items in found.items()}
+
+    def _is_a_class_folder(self, in_train: list[Item]) -> bool:
+        """Whether `train` holds the vehicle, as it does beside the folders `bus` and `car`."""
+        inside = set(in_train)
+        rest = [item for item in self.items if item not in inside]
+
+        def named_for_a_class(items: list[Item]) -> bool:
+            folders = {loose_key(name) for x in items for way in self._ways(x) for name in way}
+            images, _ = self._source.read(items)
+            return any(loose_key(x.class_name) in folders for raw in images for x in raw.objects)
+
+        return bool(rest) and all(named_for_a_class(x[:_ASKED]) for x in (in_train, rest))
 
     @cached_property
     def _list_files(self) -> list[Path]:
