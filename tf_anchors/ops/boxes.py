@@ -148,22 +148,34 @@ def convert_boxes(
     for name in (source, target):
         if name not in get_args(BoxFormat):
             raise ValueError(f"Unknown box format {name!r}. Use one of {get_args(BoxFormat)}.")
-    shapes = (as_tensor((1, 1) if s is None else s) for s in (source_shape, target_shape))
+    shapes = (None if shape is None else as_tensor(shape) for shape in (source_shape, target_shape))
     return run_as_graph(_convert, as_boxes(boxes), *shapes, source=source, target=target)
 
 
 def _convert(
-    boxes: tf.Tensor, before: tf.Tensor, after: tf.Tensor, *, source: str, target: str
+    boxes: tf.Tensor, before: tf.Tensor | None, after: tf.Tensor | None, *, source: str, target: str
 ) -> tf.Tensor:
-    a, b, c, d = corners(boxes)
-    if source == "cxcywh":
-        boxes = from_centres(b, a, d, c)
-    elif source != "yxyx":
-        boxes = from_columns([b, a, b + d, a + c] if source == "xywh" else [b, a, d, c])
-    boxes = boxes / tf.tile(before, [2]) * tf.tile(after, [2])
-    if target == "yxyx":
-        return boxes
-    ymin, xmin, ymax, xmax = corners(boxes)
-    y, x, height, width = centre_form(boxes)
-    start = [x, y] if target == "cxcywh" else [xmin, ymin]
-    return from_columns(start + ([xmax, ymax] if target == "xyxy" else [width, height]))
+    def along(axis: int, first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Converts the two numbers that a box has for one axis."""
+        if source == "cxcywh":
+            half = second * 0.5
+            low, high = first - half, first + half
+        else:
+            low, high = first, first + second if source == "xywh" else second
+        if before is not None:
+            side = tf.unstack(before, 2)[axis]
+            low, high = low / side, high / side
+        if after is not None:
+            side = tf.unstack(after, 2)[axis]
+            low, high = low * side, high * side
+        if target == "cxcywh":
+            return (low + high) * 0.5, high - low
+        return low, high - low if target == "xywh" else high
+
+    def y_first(columns: Sequence[tf.Tensor], format: str) -> list[tf.Tensor]:
+        """Swaps x and y for a format that has x first. It is its own inverse."""
+        return [columns[k] for k in ((0, 1, 2, 3) if format == "yxyx" else (1, 0, 3, 2))]
+
+    y1, x1, y2, x2 = y_first(corners(boxes), source)
+    (y1, y2), (x1, x2) = along(0, y1, y2), along(1, x1, x2)
+    return from_columns(y_first([y1, x1, y2, x2], target))
