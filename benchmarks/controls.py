@@ -1,4 +1,4 @@
-"""The accuracy control: trains torchvision's SSDLite320 from ImageNet weights, and scores it.
+"""The accuracy controls: torchvision's SSDLite320 and SSD300, trained from ImageNet weights.
 
 Runs in the peers' environment. The recipe is that of torchvision's reference script: SGD with
 momentum, a warm-up and a cosine decay, IoU crops and flips. A short run gives the seconds per step,
@@ -24,8 +24,7 @@ from torchvision.transforms import v2
 from benchmarks.sets import DATA, TRAINING_SPLITS
 from tf_anchors.data.read import read_dataset
 
-WEIGHTS = "timm/mobilenetv3_large_100.ra_in1k"
-SIZE = (320, 320)
+MOBILENET, VGG = "timm/mobilenetv3_large_100.ra_in1k", "timm/vgg16.tv_in1k"
 BATCH = 8
 NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
@@ -52,14 +51,14 @@ def timm_order(tensors):
 
 def imagenet_backbone():
     """MobileNetV3-large's feature layers, with the BatchNorm epsilon that timm trained with."""
-    tensors = load_file(hf_hub_download(WEIGHTS, "model.safetensors"))
+    tensors = load_file(hf_hub_download(MOBILENET, "model.safetensors"))
     net = models.mobilenet_v3_large(norm_layer=lambda n: torch.nn.BatchNorm2d(n, 1e-5, 0.03))
     pairs = zip(net.features.state_dict(), timm_order(tensors), strict=True)
     net.features.load_state_dict({ours: tensors[theirs] for ours, theirs in pairs})
     return net
 
 
-def build(classes):
+def build_ssdlite(classes):
     """What `ssdlite320_mobilenet_v3_large` builds when it is given ImageNet weights."""
 
     def norm(channels):
@@ -70,9 +69,29 @@ def build(classes):
     channels = [672, 960, 512, 256, 256, 128]
     head = ssdlite.SSDLiteHead(channels, anchors.num_anchors_per_location(), classes, norm)
     limits = {"detections_per_img": 300, "topk_candidates": 300}
-    net = ssd.SSD(
-        backbone, anchors, SIZE, classes, head=head, score_thresh=0.001, nms_thresh=0.55, **limits
+    limits |= {"score_thresh": 0.001, "nms_thresh": 0.55}
+    return ssd.SSD(backbone, anchors, (320, 320), classes, head=head, **limits)
+
+
+def build_ssd300(classes):
+    """`ssd300_vgg16` with the weights and the two frozen stages that ours starts from."""
+    net = ssd.ssd300_vgg16(
+        num_classes=classes,
+        weights_backbone=None,
+        image_mean=[0.485, 0.456, 0.406],
+        image_std=[0.229, 0.224, 0.225],
     )
+    vgg, tensors = models.vgg16(), load_file(hf_hub_download(VGG, "model.safetensors"))
+    vgg.load_state_dict(vgg.state_dict() | {k: x for k, x in tensors.items() if "features" in k})
+    net.backbone = ssd._vgg_extractor(vgg, highres=False, trainable_layers=3)
+    return net
+
+
+NETS = {"ssdlite": build_ssdlite, "ssd300": build_ssd300}
+
+
+def channels_last(net):
+    """torch's fastest layout on a CPU."""
     net.backbone.register_forward_pre_hook(
         lambda _, x: x[0].contiguous(memory_format=torch.channels_last)
     )
@@ -87,11 +106,11 @@ def example(record):
     return image, {"boxes": boxes, "labels": torch.tensor(record.labels).long()}
 
 
-def batches(examples):
+def batches(examples, size):
     augment = v2.Compose(
         [
             v2.RandomIoUCrop(),
-            v2.Resize(SIZE),
+            v2.Resize(size),
             v2.RandomHorizontalFlip(),
             v2.SanitizeBoundingBoxes(),
             v2.ToDtype(torch.float32, scale=True),
@@ -110,7 +129,7 @@ def train(net, examples, rate, steps):
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda k: min(1, 20 * (k + 1) / steps) * (1 + math.cos(math.pi * k / steps)) / 2
     )
-    stream, times = batches(examples), []
+    stream, times = batches(examples, net.transform.fixed_size), []
     net.train()
     for _ in range(steps):
         start = time.perf_counter()
@@ -132,14 +151,14 @@ def coco_rows(image_id, objects):
 
 
 def score(net, examples, classes):
-    """COCO's AP and AP50, by pycocotools."""
-    labelled, found = [], []
+    """COCO's AP, AP50 and AP75, by pycocotools."""
+    labelled, found, size = [], [], net.transform.fixed_size
     net.eval()
     for k, (image, objects) in enumerate(examples):
         with torch.inference_mode():
-            (detections,) = net([v2.functional.resize(image, SIZE) / 255])
+            (detections,) = net([v2.functional.resize(image, size) / 255])
         height, width = image.shape[1:]
-        boxes = detections["boxes"] * torch.tensor([width / SIZE[1], height / SIZE[0]] * 2)
+        boxes = detections["boxes"] * torch.tensor([width / size[1], height / size[0]] * 2)
         found += coco_rows(k, detections | {"boxes": boxes})
         labelled += coco_rows(k, objects)
     truth = COCO()
@@ -155,25 +174,26 @@ def score(net, examples, classes):
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return evaluation.stats[:2]
+    return evaluation.stats[:3]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="+", choices=list(TRAINING_SPLITS))
+    parser.add_argument("--net", choices=list(NETS), default="ssdlite")
     parser.add_argument("--rate", type=float, default=0.01, help="the peak learning rate")
     parser.add_argument("--steps", type=int, required=True, help=f"of {BATCH} images each")
     args = parser.parse_args()
-    print("| Set | Rate | Steps | AP | AP50 | Seconds per step |\n" + "|---" * 6 + "|")
+    print("| Set | Rate | Steps | AP | AP50 | AP75 | Seconds per step |\n" + "|---" * 7 + "|")
     for name in args.sets:
         torch.manual_seed(0)
         seen = read_dataset(DATA / name, TRAINING_SPLITS[name])
         unseen = read_dataset(DATA / name, "test").with_classes(seen.class_names)
         classes = len(seen.class_names) + 1
-        net = build(classes)
+        net = channels_last(NETS[args.net](classes))
         seconds = train(net, list(map(example, seen.records)), args.rate, args.steps)
-        ap, ap50 = score(net, list(map(example, unseen.records)), classes)
-        figures = f"{ap:.3f} | {ap50:.3f} | {seconds:.3f}"
+        scores = score(net, list(map(example, unseen.records)), classes)
+        figures = " | ".join(f"{x:.3f}" for x in (*scores, seconds))
         print(f"| {name} | {args.rate:g} | {args.steps} | {figures} |", flush=True)
 
 
