@@ -24,7 +24,7 @@ from tf_anchors import (
     sample_targets,
 )
 from tf_anchors.matching.assignment import INVALID
-from tf_anchors.ops.ranking import random_ranks
+from tf_anchors.ops.sampling import random_ranks
 
 slow = pytest.mark.slow
 FORCES = ["bipartite", "ties", None]
@@ -362,7 +362,7 @@ def test_every_op_has_a_gpu_kernel(compiled):
         return (
             assign_targets(GRID, boxes, labels),
             match_iou(GRID.boxes, boxes, labels, force="ties", anchor_mask=GRID.inside),
-            encode_targets(match_atss(GRID, boxes, labels), GRID, boxes),
+            sample_targets(encode_targets(match_atss(GRID, boxes, labels), GRID, boxes), (0, 1)),
         )
 
     specs = tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int32)

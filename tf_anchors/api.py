@@ -28,7 +28,8 @@ from tf_anchors.ops.giou import giou_loss
 from tf_anchors.ops.losses import Losses, multibox_loss, rpn_loss
 from tf_anchors.ops.proposals import propose
 from tf_anchors.ops.quality import quality_loss
-from tf_anchors.ops.targets import Targets, assign_targets, encode_targets, sample_targets
+from tf_anchors.ops.sampling import sample_targets
+from tf_anchors.ops.targets import Targets, assign_targets, encode_targets
 from tf_anchors.serving.export import export
 from tf_anchors.serving.runners import load_detector
 from tf_anchors.training.replicas import default_strategy

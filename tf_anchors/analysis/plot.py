@@ -12,8 +12,9 @@ from tf_anchors.analysis.figures import add_box, add_legend, image_axes, new_axe
 from tf_anchors.anchors.grid import AnchorGrid
 from tf_anchors.data.records import Record
 from tf_anchors.extras import optional
+from tf_anchors.matching.assignment import IGNORED
 from tf_anchors.ops.detection import Detections
-from tf_anchors.ops.targets import IGNORED, assign_targets
+from tf_anchors.ops.targets import assign_targets
 from tf_anchors.serving.runners import Found
 
 __all__ = [

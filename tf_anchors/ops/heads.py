@@ -135,4 +135,4 @@ def objectness(logits: tf.Tensor) -> tf.Tensor:
         return logits[..., -1] - tf.reduce_sum(logits[..., :-1], axis=-1)
     if columns not in (1, 2):
         raise ValueError(message.format(columns))
-    return logits[..., 1] - logits[..., 0] if columns == 2 else logits[..., 0]
+    return logits[..., 1] - logits[..., 0] if columns == 2 else tf.squeeze(logits, -1)

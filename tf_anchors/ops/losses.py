@@ -15,7 +15,7 @@ from tf_anchors.graph import (
     shape_of,
     under_xla,
 )
-from tf_anchors.matching.assignment import INVALID
+from tf_anchors.matching.assignment import IGNORED, INVALID
 from tf_anchors.ops.heads import (
     as_heads,
     as_labels,
@@ -128,10 +128,16 @@ def _rpn_sums(
     labels = check_labels(labels, check_heads(odds[..., None], deltas, shape_of(labels)[1]))
     with tf.control_dependencies([labels]):  # so that the check speaks before a raw shape error
         odds, deltas = tf.identity(odds), tf.identity(deltas)
+    everything = tf.stop_gradient(odds)
+    if not under_xla():  # go on with the sample alone
+        rows = outside_xla(tf.where(tf.not_equal(labels, IGNORED)))
+        odds, deltas, labels, wanted = (
+            tf.gather_nd(x, rows) for x in (odds, deltas, labels, wanted)
+        )
     sampled, positive = tf.cast(labels >= 0, tf.float32), labels > 0
     entropy = tf.nn.softplus(tf.where(positive, -odds, odds))
     errors = tf.where(positive[..., None], deltas - wanted, 0.0)
-    count = _nan_if_any(tf.reduce_sum(sampled), odds, count_positives(labels, INVALID - 1))
+    count = _nan_if_any(tf.reduce_sum(sampled), everything, count_positives(labels, INVALID - 1))
     return tf.reduce_sum(entropy * sampled), _smooth_l1(errors, beta), count
 
 

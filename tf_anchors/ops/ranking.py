@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_anchors.graph import TensorLike, outside_xla, shape_of, under_xla
+from tf_anchors.graph import outside_xla, shape_of, under_xla
 
 
 def highest_mask(values: tf.Tensor, eligible: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
@@ -40,19 +40,6 @@ def take(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 def take_padded(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """`take`, with zeros one row past the end."""
     return take(tf.pad(values, [[0, 0], [0, 1]] + [[0, 0]] * (values.shape.rank - 2)), rows)
-
-
-def random_ranks(shape: TensorLike, seed: TensorLike) -> tf.Tensor:
-    """Random float32 values to rank by, from two ints. `tf.random` gives others under XLA."""
-    key, stream = tf.unstack(tf.cast(seed, tf.int64), 2)  # GPUs cannot unstack uint64
-    bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=shape,
-        key=tf.cast(key[None], tf.uint64),
-        counter=tf.cast(tf.stack([tf.zeros_like(stream), stream]), tf.uint64),
-        alg=tf.random.Algorithm.PHILOX.value,
-        dtype=tf.int32,
-    )
-    return tf.cast(tf.bitwise.bitwise_and(bits, 2**24 - 1), tf.float32)
 
 
 def _by_bisection(keys: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:

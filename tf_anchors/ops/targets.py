@@ -15,14 +15,13 @@ from tf_anchors.graph import (
     shape_of,
     under_xla,
 )
-from tf_anchors.matching.assignment import IGNORED, INVALID, Assignment
+from tf_anchors.matching.assignment import INVALID, Assignment
 from tf_anchors.matching.geometry import centre_form
 from tf_anchors.matching.inputs import as_anchors, as_boxes_of_objects, as_objects
 from tf_anchors.matching.iou import IouRule, checked_rule, describe_positives
 from tf_anchors.matching.matches import Force, Matches
 from tf_anchors.matching.scene import Scene, rows_at
 from tf_anchors.ops.boxes import PRIOR_SCALING
-from tf_anchors.ops.ranking import highest_mask, random_ranks
 
 
 class Targets(NamedTuple):
@@ -155,42 +154,3 @@ def deltas_to(
 def _log_form(boxes: tf.Tensor) -> tf.Tensor:
     y, x, height, width = centre_form(boxes)
     return tf.stack([x, y, tf.math.log(width), tf.math.log(height)], -1)
-
-
-@op
-def sample_targets(
-    targets: Targets, seed: TensorLike, *, count: int = 256, positive_fraction: float = 0.5
-) -> Targets:
-    """Keeps a random, balanced sample of each image's anchors, as an RPN does.
-
-    Args:
-        targets: With or without a batch axis.
-        seed: Two ints, such as a run's seed and the step. The same seed gives the same sample.
-        count: How many anchors to keep per image, if there are that many.
-        positive_fraction: The most of `count` that may be positive. Background fills the rest.
-
-    Returns:
-        The same targets, with every other anchor ignored.
-
-    >>> everything = Targets(tf.constant([1, 1, 1, 0, 0, 0]), tf.zeros([6, 4]))
-    >>> sorted(sample_targets(everything, (1, 2), count=4).labels.numpy().tolist())
-    [-1, -1, 0, 0, 1, 1]
-    """
-    if count < 1 or not 0 <= positive_fraction <= 1:
-        raise ValueError(
-            "count must be positive and positive_fraction between 0 and 1, "
-            f"not {count} and {positive_fraction}."
-        )
-    labels, deltas = as_tensor(targets[0], tf.int32), as_tensor(targets[1])
-    quotas = tf.constant([count, int(count * positive_fraction)])
-    return run_as_graph(_sample, labels, deltas, as_tensor(seed, tf.int64), quotas)
-
-
-def _sample(labels: tf.Tensor, deltas: tf.Tensor, seed: tf.Tensor, quotas: tf.Tensor) -> Targets:
-    rows = tf.reshape(labels, [-1, shape_of(labels)[-1]])
-    draws = random_ranks(tf.shape(rows), seed)
-    positives = highest_mask(draws, rows > 0, tf.fill(tf.shape(rows)[:1], quotas[1]))
-    left = quotas[0] - tf.reduce_sum(tf.cast(positives, tf.int32), axis=1)
-    kept = positives | highest_mask(draws, tf.equal(rows, 0), left) | tf.equal(rows, INVALID)
-    kept = tf.reshape(kept, shape_of(labels))
-    return Targets(tf.where(kept, labels, IGNORED), tf.where(kept[..., None], deltas, 0.0))
