@@ -39,3 +39,14 @@ def fused(function: Callable[..., _Result], *tensors: tf.Tensor, **options: Hash
     bound, shape = partial(function, **options), tensors[0].shape
     worthwhile = can_compile(shape) and shape.num_elements() >= _LARGE
     return (compiled(bound) if worthwhile else bound)(*tensors)
+
+
+def stored(indices: tf.Tensor) -> tf.Tensor:
+    """The same indices, which XLA must work out once and keep.
+
+    It would otherwise repeat their arithmetic inside each gather that uses them, one element at a
+    time. It fuses nothing across a reduction, and this one changes no index from 0 up.
+    """
+    if not under_xla():
+        return indices
+    return tf.reduce_max(tf.stack([indices, tf.zeros_like(indices)]), axis=0)

@@ -18,12 +18,12 @@ from tf_anchors.anchors.grid import Lattice
 from tf_anchors.graph import (
     Size,
     outside_xla,
-    possible_rows,
     put,
     repeat_while,
     true_positions,
     under_xla,
 )
+from tf_anchors.matching.blocks import exchange, fold_rows
 from tf_anchors.matching.geometry import TINY, centre_distance, corners, iou
 from tf_anchors.matching.merit import Merit, beats, best_in_groups, best_in_rows, reaches
 from tf_anchors.matching.nearby import nearby_anchors
@@ -35,7 +35,7 @@ _WINDOW = [(0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0)]
 _RIM = 2
 
 # An anchor's holder is an object's number plus `_FIRST_OBJECT`, or else one of these two.
-_FREE, _BLOCKED, _FIRST_OBJECT = 0, 1, 2
+FREE, _BLOCKED, _FIRST_OBJECT = 0, 1, 2
 
 
 class Claims(NamedTuple):
@@ -63,7 +63,7 @@ class Claims(NamedTuple):
 
     def is_free(self, anchors: tf.Tensor) -> tf.Tensor:
         """Whether each of these is usable, and held by no object."""
-        return tf.equal(tf.gather(self.holder, anchors), _FREE)
+        return tf.equal(tf.gather(self.holder, anchors), FREE)
 
 
 class Choice(NamedTuple):
@@ -88,10 +88,10 @@ def bipartite(
     wanting = tf.reshape(wanting, [-1])
     objects, lattice = tf.size(wanting), scene.lattice
     claims = _no_claims(scene, usable)
-    if first is None and lattice is not None:
-        first = _choose_in_nearest_cell(scene, lattice, claims, wanting)
     if first is not None:
         claims = _claim(scene, claims, first)
+    elif lattice is not None:
+        claims = _claim_nearest(scene, lattice, claims, wanting)
 
     # Objects with better matches go first, so that few are pushed out again.
     priority = tf.where(wanting, claims.bar.iou[_FIRST_OBJECT:], -1.0)
@@ -107,9 +107,9 @@ def _no_claims(scene: Scene, usable: tf.Tensor | None) -> Claims:
     batch, per_image, count = scene.sizes
     spare, holders = batch * count, _FIRST_OBJECT + batch * per_image
     if usable is None:
-        holder = tf.fill([spare + 1], _FREE)
+        holder = tf.fill([spare + 1], FREE)
     else:
-        holder = tf.pad(tf.where(tf.reshape(usable, [-1]), _FREE, _BLOCKED), [[0, 1]])
+        holder = tf.pad(tf.where(tf.reshape(usable, [-1]), FREE, _BLOCKED), [[0, 1]])
     # Any overlap beats a free anchor, and none beats a blocked one.
     overlap = tf.concat([[0.0, 2.0], tf.zeros([batch * per_image])], 0)
     return Claims(holder, tf.fill([holders], spare), Merit(overlap, tf.fill([holders], -1.0)))
@@ -174,15 +174,16 @@ def _around(
     return near.anchor + scene.first_anchor(objects)[:, None], merit, near.exists
 
 
-def _choose_in_nearest_cell(
-    scene: Scene, lattice: Lattice, claims: Claims, wanting: tf.Tensor
-) -> Choice:
-    """Each object's best anchor of all, unless that is blocked."""
-    objects = possible_rows(wanting)
-    anchors, merit, _ = _around(scene, lattice, objects, _WINDOW[:1])
-    best = best_in_rows(merit, anchors)
-    overlaps = tf.reduce_max(merit.iou, axis=1) > 0
-    return Choice(objects, best, tf.gather(wanting, objects) & overlaps & claims.is_free(best))
+def _claim_nearest(scene: Scene, lattice: Lattice, claims: Claims, wanting: tf.Tensor) -> Claims:
+    """Each object claims its best anchor of all, if that is still free."""
+
+    def claim(claims: Claims, objects: tf.Tensor, real: tf.Tensor) -> Claims:
+        anchors, merit, _ = _around(scene, lattice, objects, _WINDOW[:1])
+        best = best_in_rows(merit, anchors)
+        overlaps = tf.reduce_max(merit.iou, axis=1) > 0
+        return _claim(scene, claims, Choice(objects, best, real & overlaps & claims.is_free(best)))
+
+    return fold_rows(wanting, scene.block_size(), claim, claims)
 
 
 def _choose_in_window(
@@ -236,11 +237,14 @@ def _claim(scene: Scene, claims: Claims, choice: Choice) -> Claims:
     batch, _, count = scene.sizes
     merit = scene.merit(choice.object, choice.anchor)
     anchor = tf.where(choice.found, choice.anchor, batch * count)
-    claimant = tf.where(choice.found, choice.object + _FIRST_OBJECT, _FREE)
+    claimant = tf.where(choice.found, choice.object + _FIRST_OBJECT, FREE)
+    # Whichever rival's number lands on the anchor names their group.
+    holder, former = exchange(claims.holder, anchor, claimant)
+    winner = best_in_groups(merit, claimant, tf.gather(holder, anchor), tf.size(claims.latest))
 
     # Near-ties can form a ring, in which each object beats the next. An anchor's bar never falls,
     # so they cannot take it from each other for ever.
-    old = claims.bar.take(tf.gather(claims.holder, anchor))
+    old = claims.bar.take(former)
     tied = reaches(old.iou, merit.iou)
     distance = tf.where(tied, tf.minimum(merit.distance, old.distance), merit.distance)
     overlap = tf.maximum(merit.iou, old.iou)
@@ -248,8 +252,4 @@ def _claim(scene: Scene, claims: Claims, choice: Choice) -> Claims:
         put(claims.bar.iou, claimant, tf.where(choice.found, overlap, 0.0)),
         put(claims.bar.distance, claimant, tf.where(choice.found, distance, -1.0)),
     )
-
-    # Whichever rival's number lands on the anchor names their group.
-    holder = put(claims.holder, anchor, claimant)
-    winner = best_in_groups(merit, claimant, tf.gather(holder, anchor), tf.size(claims.latest))
     return Claims(put(holder, anchor, winner), put(claims.latest, claimant, anchor), bar)

@@ -9,19 +9,19 @@ import tensorflow as tf
 
 from tf_anchors.anchors.grid import Lattice
 from tf_anchors.graph import Size, put, repeat_while
-from tf_anchors.matching.bipartite import bipartite
+from tf_anchors.matching.bipartite import FREE, bipartite
+from tf_anchors.matching.blocks import exchange, fold_rows
 from tf_anchors.matching.matches import Describe, Matches, Tables
 from tf_anchors.matching.merit import best_in_groups, reaches
 from tf_anchors.matching.scene import Scene
-from tf_anchors.matching.windows import SLACK, Windows, find_windows, fit_shapes
+from tf_anchors.matching.windows import SLACK, Windows, can_reach, find_windows, fit_shapes
 
-_BLOCK_OBJECTS = 640
-_CELLS_PER_OBJECT, _MORE_CELLS = 2, 64  # in a chunk
 _NOBODY = -1
 
 
 class _State(NamedTuple):
-    owner: tf.Tensor  # [B * N] each anchor's best object so far
+    # `Claims.holder`. An anchor that is free there holds -1 - its best object so far, its owner.
+    holder: tf.Tensor
     tables: Tables  # each [B * N, ...]
 
 
@@ -34,30 +34,33 @@ def match_by_chunks(
     everyone, own = tf.range(batch * per_image), tf.where(claims.holding, claims.anchors, 0)
     forced = describe(scene, Matches.of(scene, everyone, own, claims.holding, forced=True))
 
-    # A block is the next few objects of every image. The blocks end at the last real object.
-    width = tf.minimum(per_image, _BLOCK_OBJECTS // tf.maximum(batch, 1) + 1)
-    size, end = _CELLS_PER_OBJECT * batch * width + _MORE_CELLS, scene.slots_in_use()
+    block = scene.block_size()
+    size = 3 * block + 32  # windows or cells at a time: an object has about 3 and 6
 
-    def add_block(slot: tf.Tensor, state: _State) -> tuple[tf.Tensor, _State]:
-        slots = tf.minimum(slot + tf.range(width), per_image - 1)
-        objects = tf.reshape(tf.range(batch)[:, None] * per_image + slots, [-1])
-        windows = find_windows(fit_shapes(scene.boxes_of(objects), lattice, SLACK), lattice, floor)
+    def add_objects(state: _State, objects: tf.Tensor, real: tf.Tensor) -> _State:
+        boxes = tf.where(real[:, None], scene.boxes_of(objects), 0.0)
+        fit = fit_shapes(boxes, lattice, SLACK)
 
-        def add_chunk(cell: tf.Tensor, state: _State) -> tuple[tf.Tensor, _State]:
-            row, anchor = _pairs_from(windows, cell, size)
-            rival = tf.gather(objects, row)
-            return cell + size, add_pairs(state, rival, anchor + scene.first_anchor(rival))
+        def add_windows(state: _State, kept: tf.Tensor, real: tf.Tensor) -> _State:
+            windows = find_windows(fit, lattice, kept, tf.where(real, floor, 2.0))
 
-        start = tf.constant(0), state
-        _, state = repeat_while(lambda cell, _: cell < windows.cell_count, add_chunk, start)
-        return slot + width, state
+            def add_cells(first: tf.Tensor, state: _State) -> tuple[tf.Tensor, _State]:
+                row, anchor = _pairs_from(windows, first, size)
+                rival = tf.gather(objects, row)
+                state = add_pairs(state, rival, anchor + scene.first_anchor(rival))
+                return first + size, state
+
+            start = tf.constant(0), state
+            return repeat_while(lambda first, _: first < windows.cell_count, add_cells, start)[1]
+
+        return fold_rows(can_reach(fit, floor), size, add_windows, state)
 
     def add_pairs(state: _State, rival: tf.Tensor, anchor: tf.Tensor) -> _State:
-        owner, winner = _contest(scene, state.owner, anchor, rival, floor)
-        found = tf.not_equal(winner, _NOBODY) & claims.is_free(anchor)
+        holder, winner = _contest(scene, state.holder, anchor, rival, floor)
+        found = tf.not_equal(winner, _NOBODY)
         matches = Matches.of(scene, tf.maximum(winner, 0), anchor, found, forced=False)
         rows = zip(state.tables, describe(scene, matches), strict=True)
-        return _State(owner, tuple(put(table, anchor, values) for table, values in rows))
+        return _State(holder, tuple(put(table, anchor, values) for table, values in rows))
 
     def blank(values: tf.Tensor) -> tf.Tensor:
         depth = values.shape[1:]
@@ -69,8 +72,8 @@ def match_by_chunks(
         table = tf.tensor_scatter_nd_add(table, own[:, None], values)
         return tf.reshape(table, [batch, count, *values.shape[1:]])
 
-    state = _State(tf.fill([batch * count], _NOBODY), tuple(map(blank, forced)))
-    _, state = repeat_while(lambda slot, _: slot < end, add_block, (tf.constant(0), state))
+    state = _State(claims.holder, tuple(map(blank, forced)))
+    state = fold_rows(tf.not_equal(tf.reshape(scene.labels, [-1]), 0), block, add_objects, state)
     return tuple(map(with_forced, state.tables, forced))
 
 
@@ -84,15 +87,17 @@ def _pairs_from(windows: Windows, first: tf.Tensor, size: Size) -> tuple[tf.Tens
 
 
 def _contest(
-    scene: Scene, owner: tf.Tensor, anchor: tf.Tensor, rival: tf.Tensor, floor: tf.Tensor
+    scene: Scene, holder: tf.Tensor, anchor: tf.Tensor, rival: tf.Tensor, floor: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Sets `[R]` rivals against their anchors' owners. Returns all owners, and these anchors'."""
+    """Sets `[R]` rivals against their anchors' owners. Returns all holders, and the new owners."""
     size = tf.size(anchor)
-    objects = tf.concat([rival, tf.gather(owner, anchor)], 0)
+    # Whichever row's number lands on an anchor names the group of the rows that share it.
+    holder, former = exchange(holder, anchor, tf.range(size))
+    group, unclaimed = tf.gather(holder, anchor), former <= FREE
+    objects = tf.concat([rival, tf.maximum(_NOBODY - former, _NOBODY)], 0)
     merit = scene.merit(tf.maximum(objects, 0), tf.tile(anchor, [2]))
     objects = tf.where(reaches(merit.iou, floor), objects, _NOBODY)
     merit = merit.only(tf.not_equal(objects, _NOBODY))
-    # Whichever row's number lands on an anchor names the group of the rows that share it.
-    owner = put(owner, anchor, tf.range(size))
-    winner = best_in_groups(merit, objects, tf.tile(tf.gather(owner, anchor), [2]), size)[:size]
-    return put(owner, anchor, winner), winner
+    winner = best_in_groups(merit, objects, tf.tile(group, [2]), size)[:size]
+    holder = put(holder, anchor, tf.where(unclaimed, _NOBODY - winner, former))
+    return holder, tf.where(unclaimed, winner, _NOBODY)

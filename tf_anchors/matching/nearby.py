@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import Lattice
+from tf_anchors.compiling import stored
 from tf_anchors.graph import TensorLike, as_tensor
 from tf_anchors.matching.geometry import centre_form
 from tf_anchors.matching.merit import DISTANCE_TOLERANCE
@@ -41,7 +42,7 @@ def nearby_anchors(boxes: tf.Tensor, lattice: Lattice, places: TensorLike) -> Ne
         anchor += tf.cast(line, tf.int32) * pitch
         offsets.append(line * step + origin - centre[:, None])
         exists &= cells > rank
-    return Nearby(anchor, offsets[0], offsets[1], exists)
+    return Nearby(stored(anchor), offsets[0], offsets[1], exists)
 
 
 def _nth_nearest(position: tf.Tensor, rank: tf.Tensor, count: tf.Tensor) -> tf.Tensor:

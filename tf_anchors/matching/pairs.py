@@ -15,7 +15,7 @@ from tf_anchors.matching.geometry import TINY, corners, iou
 from tf_anchors.matching.matches import Describe, Force, Matches, Tables
 from tf_anchors.matching.merit import Merit, best_in_groups, reaches
 from tf_anchors.matching.scene import Scene
-from tf_anchors.matching.windows import SLACK, find_windows, fit_shapes
+from tf_anchors.matching.windows import SLACK, can_reach, find_windows, fit_shapes
 
 _SHARE = 0.99  # of an object's best IoU: its pairs are listed from here, or from the threshold
 _BLOCK = 2**18  # pairs held at once where all pairs are measured
@@ -82,7 +82,8 @@ def _search_grid(scene: Scene, lattice: Lattice, objects: tf.Tensor, floor: tf.T
     """The usable pairs of `[P]` objects that reach `floor`, or come close to the object's best."""
     fit = fit_shapes(scene.boxes_of(objects), lattice, SLACK)
     floors = tf.minimum(tf.reduce_max(fit.iou, axis=1) * _SHARE, floor)
-    windows = find_windows(fit, lattice, floors)
+    kept = true_positions(can_reach(fit, floors))
+    windows = find_windows(fit, lattice, kept, tf.gather(floors, kept // tf.size(lattice.first)))
     cells = tf.range(windows.cell_count)
     row, anchor = windows.pairs(tf.searchsorted(windows.end, cells, side="right"), cells)
     anchor += tf.gather(scene.first_anchor(objects), row)

@@ -21,6 +21,7 @@ from tf_anchors.matching.inputs import (
 from tf_anchors.matching.merit import Merit
 
 _SLOTS = [4**k for k in range(3, 16)]  # what an open number of objects is padded to
+_LARGEST_BLOCK = 1024
 
 _Result = TypeVar("_Result")
 
@@ -66,6 +67,12 @@ class Scene:
         """How many of the M slots it takes to reach the last real object of any image."""
         real = tf.reduce_any(tf.not_equal(self.labels, 0), axis=0)
         return tf.reduce_max(tf.where(real, tf.range(tf.size(real)) + 1, 0))
+
+    def block_size(self) -> tf.Tensor:
+        """How many objects XLA takes at a time. Small blocks suit padding, and large crowds."""
+        batch, per_image, _ = self.sizes
+        few = tf.maximum(4 * batch + 4, batch * per_image // 12)
+        return tf.clip_by_value(tf.minimum(few, batch * per_image), 1, _LARGEST_BLOCK)
 
     def marked(self, table: tf.Tensor) -> tf.Tensor:
         """A `[B, ...]` result, with `INVALID` or NaN throughout each image that has a bad value."""

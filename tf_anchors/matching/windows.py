@@ -10,12 +10,13 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import Lattice
-from tf_anchors.graph import shape_of, true_positions, under_xla
+from tf_anchors.graph import shape_of
 from tf_anchors.matching.geometry import TINY, centre_form
 
 # Windows come from centres and sizes, and IoUs from rounded corners. This much overlap, as a
 # fraction of the image, covers the difference, so that a window is never too small.
 SLACK = 1e-6
+_BELOW = 0.9999  # of a floor: below it by more than a tie
 
 
 class ShapeFit(NamedTuple):
@@ -61,38 +62,38 @@ class Windows(NamedTuple):
 
     def pairs(self, window: tf.Tensor, cell: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The box's row and the anchor for some numbered cells, given the windows they lie in."""
-        own = Windows(*(tf.gather(field, window) for field in self))
-        down = (cell - own.start) // own.columns
-        across = cell - own.start - down * own.columns
+        own = Windows(*tf.unstack(tf.gather(tf.stack(self, axis=1), window), len(self), axis=1))
+        place = cell - own.start
+        # Floats are divided many at a time, and ints one by one. This is exact for 2**21 cells.
+        rows_before = (tf.cast(place, tf.float32) + 0.5) / tf.cast(own.columns, tf.float32)
+        down = tf.cast(rows_before, tf.int32)
+        across = place - down * own.columns
         return own.row, own.corner + down * own.row_pitch + across * own.column_pitch
 
 
-def find_windows(fit: ShapeFit, lattice: Lattice, floor: tf.Tensor) -> Windows:
-    """Windows that hold every anchor whose IoU with an object reaches that object's floor.
+def can_reach(fit: ShapeFit, floor: tf.Tensor) -> tf.Tensor:
+    """`[P * S]` bool: the (object, shape) pairs that can reach a floor, `[P]` or a scalar."""
+    return tf.reshape(fit.iou > tf.reshape(floor, [-1, 1]) * _BELOW, [-1])
+
+
+def find_windows(fit: ShapeFit, lattice: Lattice, kept: tf.Tensor, floor: tf.Tensor) -> Windows:
+    """Windows that hold every anchor of a shape whose IoU with an object reaches a floor.
 
     Args:
         fit: From `fit_shapes` with `SLACK`, for P objects.
         lattice: The grid.
-        floor: `[P]`, or a scalar.
-
-    Returns:
-        A window for each (object, shape) that can reach the floor. XLA needs fixed shapes, so
-        there the others have one too, with no cells.
+        kept: `[W]` (object, shape) pairs, as places in `can_reach`.
+        floor: `[W]`. A pair whose floor is above 1 gets no cells.
     """
-    level = tf.reshape(floor * 0.9999, [-1, 1])  # below the floor by more than a tie
-    objects, shapes = shape_of(fit.iou)
+    shapes = shape_of(fit.iou)[1]
+    row, shape = kept // shapes, kept % shapes
     # IoU = shared / (areas - shared), so this is the area that an anchor must share.
-    shared = level / (1 + level) * fit.areas
-    live = fit.iou > level
-    row, shape = tf.range(objects)[:, None], tf.range(shapes)[None]
-    position, reach, overlap = fit.position, fit.reach, fit.overlap
-    if not under_xla():
-        kept = true_positions(tf.reshape(live, [-1]))
-        row, shape = kept // shapes, kept % shapes
-        shared = tf.gather(tf.reshape(shared, [-1]), kept)
-        position, reach, overlap = (
-            tf.gather(tf.reshape(x, [2, -1]), kept, axis=1) for x in (position, reach, overlap)
-        )
+    level = floor * _BELOW
+    shared = level / (1 + level) * tf.gather(tf.reshape(fit.areas, [-1]), kept)
+    position, reach, overlap = (
+        tf.gather(tf.reshape(x, [2, -1]), kept, axis=1)
+        for x in (fit.position, fit.reach, fit.overlap)
+    )
     step, cells, pitch = (
         tf.gather(x, shape, axis=1) for x in (lattice.step, lattice.cells, lattice.pitch)
     )
@@ -106,10 +107,6 @@ def find_windows(fit: ShapeFit, lattice: Lattice, floor: tf.Tensor) -> Windows:
     top, left = tf.unstack(tf.cast(low, tf.int32), 2)
     row_pitch, column_pitch = tf.unstack(pitch, 2)
     corner = tf.gather(lattice.first, shape) + top * row_pitch + left * column_pitch
-
-    fields = [row, corner, columns, row_pitch, column_pitch, rows * columns]
-    if under_xla():
-        fields = [tf.reshape(tf.where(live, field, 0), [-1]) for field in fields]
-    row, corner, columns, row_pitch, column_pitch, count = fields
+    count = tf.where(floor > 1, 0, rows * columns)
     end = tf.cumsum(count)
     return Windows(row, corner, columns, row_pitch, column_pitch, end - count, end)
