@@ -109,9 +109,21 @@ def test_ties_go_by_anchor_and_then_class_across_many_tiles(portable):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_equal_logits_tie_wherever_they_lie(activation):
+    rng = np.random.default_rng(0)
+    for count in range(1001, 1017):
+        left = np.arange(count, dtype=np.float32)[:, None] / count
+        anchors = left * [0, 1, 0, 1] + [0, 0, 1, 1 / count]  # side by side
+        logits, deltas = np.tile(rng.normal(size=3), (count, 1)), np.zeros((count, 4))
+        found = detect(logits, deltas, anchors, activation=activation, max_detections=5)
+        np.testing.assert_allclose(found.boxes, anchors[:5], atol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_large_graph_of_fixed_shape_gives_the_same():
     run = tf.function(lambda *x: detect(*x, max_detections=20))
-    for kind in ("broken", "piled", "tied"):
+    for kind in ("broken", "piled", "tied", "nothing"):  # a pile takes a second attempt
         arrays = *heads(kind, batch=3, classes=40), ANCHORS
         assert_same(run(*map(tf.constant, arrays)), reference.detect(*arrays, max_detections=20))
 

@@ -11,6 +11,7 @@ from tf_anchors.ops.scoring import Candidates, Scoring, above
 _EVERY = 13  # anchors per sampled one; a prime, so that the sample meets every anchor shape
 _AIM = 11  # candidates per sampled one; below `_EVERY`, since too few cost more than too many
 _SLACK = 1 - 1e-5  # more than the rounding between a margin and a score
+_VECTOR = 16  # floats in the widest register
 
 
 class Screen(NamedTuple):
@@ -50,7 +51,11 @@ def best_candidates(
     rows = true_positions(tf.reshape(screen.passing, [-1]))  # [R], numbered across the batch
     image = tf.truncatediv(rows, count)
 
-    scores, labels = scoring(tf.gather(tf.reshape(logits, [-1, classes]), rows))
+    # A CPU kernel rounds the last few values, which fill no whole vector, in another way. Spare
+    # rows take that place, so that equal logits get equal scores.
+    passing = tf.gather(tf.reshape(logits, [-1, classes]), rows)
+    scores, labels = scoring(tf.pad(passing, [[0, _VECTOR], [0, 0]]))
+    scores = scores[:-_VECTOR]
     columns = shape_of(scores)[1]
     cells = true_positions(tf.reshape(scores > tf.gather(screen.level, image)[:, None], [-1]))
     # The cells are in order of image, so each image's are one run.
