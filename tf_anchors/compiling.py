@@ -29,16 +29,20 @@ def can_compile(*shapes: tf.TensorShape) -> bool:
     return not plug_in and all(shape.is_fully_defined() for shape in shapes)
 
 
+def worth_compiling(tensor: tf.Tensor) -> bool:
+    """Whether work on this tensor can be compiled, and is large enough to repay that."""
+    return can_compile(tensor.shape) and tensor.shape.num_elements() >= _LARGE
+
+
 def compiled(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """The function as one XLA call."""
     return tf.function(function, jit_compile=True, autograph=False)
 
 
 def fused(function: Callable[..., _Result], *tensors: tf.Tensor, **options: Hashable) -> _Result:
-    """Calls `function(*tensors, **options)`, compiled if the first is large enough to repay it."""
-    bound, shape = partial(function, **options), tensors[0].shape
-    worthwhile = can_compile(shape) and shape.num_elements() >= _LARGE
-    return (compiled(bound) if worthwhile else bound)(*tensors)
+    """Calls `function(*tensors, **options)`, compiled if the first is `worth_compiling`."""
+    bound = partial(function, **options)
+    return (compiled(bound) if worth_compiling(tensors[0]) else bound)(*tensors)
 
 
 def stored(indices: tf.Tensor) -> tf.Tensor:

@@ -4,12 +4,13 @@ Where shapes may depend on values, TensorFlow's kernel is the fastest way, and i
 XLA, LiteRT and ONNX get the form in `tiles.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_anchors.compiling import fused
+from tf_anchors.compiling import compiled, fused, worth_compiling
 from tf_anchors.graph import (
     TensorLike,
     outside_xla,
@@ -21,7 +22,13 @@ from tf_anchors.graph import (
 from tf_anchors.ops.candidates import Screen, best_candidates, screen_anchors
 from tf_anchors.ops.ranking import take_padded
 from tf_anchors.ops.scoring import Candidates, Decoder, Scoring, Survivors, enough_candidates
-from tf_anchors.ops.tiles import Queue, suppress_in_tiles
+from tf_anchors.ops.tiles import (
+    LARGEST_XLA_TILE,
+    Queue,
+    best_of_both,
+    suppress_in_tiles,
+    suppress_tile,
+)
 
 MAX_DETECTIONS = 100_000
 """The most boxes that an image can be asked for. Results are padded to that size."""
@@ -64,7 +71,7 @@ class Suppression:
                 queue, decode, overlap, keep=self.keep, by_class=by_class, limit=self.limit
             )
         else:
-            found = self._with_kernel(logits, decode, floor, outside_xla(overlap))
+            found = self._in_attempts(logits, decode, floor, outside_xla(overlap))
         real, shape = found.scores > 0, [logits.shape[0], self.keep]
         boxes = tf.where(real[..., None], tf.clip_by_value(found.boxes, 0, 1), 0.0)
         return Detections(
@@ -74,35 +81,55 @@ class Suppression:
             tf.reduce_sum(tf.cast(real, tf.int32), axis=1),
         )
 
-    def _with_kernel(
+    def _in_attempts(
         self, logits: tf.Tensor, decode: Decoder, floor: tf.Tensor, overlap: tf.Tensor
     ) -> Survivors:
         """Suppresses the best few candidates, and more for an image that has fewer than K left."""
         scoring, limit, few = self.scoring, self.limit, enough_candidates(self.keep)
         first_screen = fused(screen_anchors, logits, floor, most=few, scoring=scoring)
 
-        def attempt(most: tf.Tensor, screen: Screen) -> tuple[tf.Tensor, Survivors]:
+        def attempt(most: tf.Tensor, screen: Screen, suppress: Callable) -> tuple:
             """Which images need more candidates, and the survivors so far."""
             best, all_fit = best_candidates(logits, screen, most, scoring)
             complete = all_fit & (screen.level <= floor)
             if limit is not None:
                 best = Candidates(*(field[:, :limit] for field in best))
                 complete |= tf.math.count_nonzero(best.scores, axis=1, dtype=tf.int32) >= limit
-            boxes, scores = decode(best)
-            apart = None if scoring.class_agnostic else best.labels
-            scores, places = suppress_sorted(scores, boxes, apart, overlap, self.keep)
-            found = Survivors(take_padded(boxes, places), scores, take_padded(best.labels, places))
-            return ~complete & (scores[:, -1] <= 0), found
+            found = suppress(best, decode, overlap)
+            return ~complete & (found.scores[:, -1] <= 0), found
 
         def retry(most: tf.Tensor, short: tf.Tensor, old: Survivors) -> tuple:
             most *= _GROWTH
             screen = screen_anchors(logits, floor, first_screen.margins, most=most, scoring=scoring)
-            still, new = attempt(most, screen._replace(passing=screen.passing & short[:, None]))
+            screen = screen._replace(passing=screen.passing & short[:, None])
+            still, new = attempt(most, screen, self._by_kernel)
             masks = short[:, None, None], short[:, None], short[:, None]
             return most, short & still, Survivors(*map(tf.where, masks, new, old))
 
-        first = tf.constant(few), *attempt(tf.constant(few), first_screen)
+        # Compiled, one tile takes less time than sorting its boxes into classes for the kernel.
+        tiled = worth_compiling(logits) and few <= LARGEST_XLA_TILE
+        suppress = self._as_one_tile if tiled else self._by_kernel
+        first = tf.constant(few), *attempt(tf.constant(few), first_screen, suppress)
         return repeat_while(lambda _, short, __: tf.reduce_any(short), retry, first)[2]
+
+    def _by_kernel(self, best: Candidates, decode: Decoder, overlap: tf.Tensor) -> Survivors:
+        boxes, scores = decode(best)
+        apart = None if self.scoring.class_agnostic else best.labels
+        scores, places = suppress_sorted(scores, boxes, apart, overlap, self.keep)
+        return Survivors(take_padded(boxes, places), scores, take_padded(best.labels, places))
+
+    def _as_one_tile(self, best: Candidates, decode: Decoder, overlap: tf.Tensor) -> Survivors:
+        """Pads the first attempt's candidates to one size, and has XLA compare all their pairs."""
+
+        def suppress(best: Candidates) -> Survivors:
+            tile = Survivors(*decode(best), best.labels)
+            tile = suppress_tile(tile, overlap, by_class=not self.scoring.class_agnostic)
+            return best_of_both(
+                Survivors.none(shape_of(tile.scores)[0], self.keep), tile, self.keep
+            )
+
+        missing = enough_candidates(self.keep) - tf.shape(best.scores)[1]
+        return compiled(suppress)(Candidates(*(tf.pad(x, [[0, 0], [0, missing]]) for x in best)))
 
 
 def checked_count(name: str, count: int) -> int:

@@ -26,8 +26,9 @@ from tf_anchors.ops.scoring import (
 )
 
 # A round compares T x (K + T) pairs. XLA does that in one pass, and LiteRT and ONNX in twenty.
-_LARGEST_XLA_TILE = 400
+LARGEST_XLA_TILE = 400
 _LARGEST_TILE = 160
+_ROUNDING = 0.999  # two ways of working out one score differ by less
 
 
 class Progress(NamedTuple):
@@ -56,7 +57,7 @@ class Queue:
         keep: int,
     ) -> None:
         self.scores_of, self.floor = scores_of, floor
-        largest = _LARGEST_XLA_TILE if under_xla() else _LARGEST_TILE
+        largest = LARGEST_XLA_TILE if under_xla() else _LARGEST_TILE
         self.size = min(enough_candidates(keep), largest)
         self.batch, self.count = shape_of(best)
         self.start = Progress(
@@ -71,13 +72,16 @@ class Queue:
         anchors = self._anchors(rows)
         scores, labels = self.scores_of(anchors)
         if scores.shape[-1] != 1:
-            return self._best_of_rows(rows, progress)
+            return self._best_of_rows(rows, _lowest(best), progress)
         # With one candidate an anchor, these rows are the tile.
         tile = Candidates(best, anchors, tf.ones_like(rows) if labels is None else labels)
         untried = _put(progress.untried, rows, tf.zeros_like(best))
         return tile, progress._replace(untried=untried, last_score=_lowest(best))
 
-    def _best_of_rows(self, rows: tf.Tensor, progress: Progress) -> tuple[Candidates, Progress]:
+    def _best_of_rows(
+        self, rows: tf.Tensor, least: tf.Tensor, progress: Progress
+    ) -> tuple[Candidates, Progress]:
+        """The tile from T rows, each of which has an untried score of `least` or more."""
         rows = _ascending(rows)  # `top_k` gives a tie to the first, which must be the lowest anchor
         scores, _ = self.scores_of(self._anchors(rows))
         classes = shape_of(scores)[-1]
@@ -90,7 +94,9 @@ class Queue:
             later = (scores < last_score) | (tf.equal(scores, last_score) & (places > last_place))
             return tf.where(later, scores, 0.0)
 
-        best, chosen = tf.math.top_k(after(progress.last_score, progress.last_place), self.size)
+        # Nothing under `least` can be among the best T, and `top_k` passes over zeros quickly.
+        untried = above(after(progress.last_score, progress.last_place), least * _ROUNDING)
+        best, chosen = tf.math.top_k(untried, self.size)
         chosen = take(places, chosen)
         anchors = chosen // classes
         tile = Candidates(best, self._anchors(anchors), chosen - anchors * classes + 1)
@@ -115,15 +121,6 @@ def suppress_in_tiles(
 ) -> Survivors:
     """The best `keep` survivors among each image's candidates, or among its best `limit`."""
 
-    def rivalry(a: Survivors, b: Survivors, bar: TensorLike) -> tf.Tensor:
-        """Above 0 at `[image, i, j]` if `a[i]` and `b[j]` are rivals with an IoU above `bar`."""
-        overlap = iou(corners(a.boxes[:, :, None]), corners(b.boxes[:, None]))
-        if by_class:
-            # Floats stand in for masks, which LiteRT runs slowly: no IoU passes a bar of 2.
-            a_class, b_class = (2 * tf.cast(x.labels, tf.float32) for x in (a, b))
-            bar = tf.maximum(bar, tf.math.squared_difference(a_class[..., None], b_class[:, None]))
-        return tf.nn.relu(overlap - bar)
-
     def one_round(tried: tf.Tensor, progress: Progress, kept: Survivors) -> tuple:
         candidates, progress = queue.next_tile(progress)
         boxes, scores = decode(candidates)
@@ -132,19 +129,16 @@ def suppress_in_tiles(
         tile = Survivors(boxes, scores, candidates.labels)
 
         def clear_of_kept() -> tf.Tensor:
-            return tf.where(tf.reduce_max(rivalry(kept, tile, threshold), axis=1) > 0, 0.0, scores)
+            beaten = tf.reduce_max(_rivalry(kept, tile, threshold, by_class), axis=1) > 0
+            return tf.where(beaten, 0.0, scores)
 
         # The first round can skip that, but tf2onnx converts such a branch only once a process.
         if under_xla():
             scores = tf.cond(tried > 0, clear_of_kept, lambda: scores)
         else:
             scores = clear_of_kept()
-        # The sign keeps converters from storing `bar` in the model as a large constant.
-        rank = tf.range(queue.size, dtype=tf.float32) * tf.sign(scores)
-        # Only a better candidate suppresses: for any other the bar is 2 or more.
-        bar = tf.maximum(2 * (rank + 1)[..., None] - 2 * rank[:, None], threshold)
-        tile = tile._replace(scores=_greedy(scores, rivalry(tile, tile, bar)))
-        return tried + queue.size, progress, _best_of_both(kept, tile, keep)
+        tile = suppress_tile(tile._replace(scores=scores), threshold, by_class=by_class)
+        return tried + queue.size, progress, best_of_both(kept, tile, keep)
 
     def unfinished(tried: tf.Tensor, progress: Progress, kept: Survivors) -> tf.Tensor:
         wanting = tf.reduce_max(tf.where(kept.scores[:, -1:] > 0, 0.0, progress.last_score)) > 0
@@ -158,6 +152,25 @@ def suppress_in_tiles(
         )
 
     return tf.while_loop(unfinished, in_same_shapes, start)[2]
+
+
+def suppress_tile(tile: Survivors, threshold: TensorLike, *, by_class: bool) -> Survivors:
+    """Zeroes the scores of those of `[B, T]` candidates, best first, that the others suppress."""
+    # The sign keeps converters from storing `bar` in the model as a large constant.
+    rank = tf.range(shape_of(tile.scores)[1], dtype=tf.float32) * tf.sign(tile.scores)
+    # Only a better candidate suppresses: for any other the bar is 2 or more.
+    bar = tf.maximum(2 * (rank + 1)[..., None] - 2 * rank[:, None], threshold)
+    return tile._replace(scores=_greedy(tile.scores, _rivalry(tile, tile, bar, by_class)))
+
+
+def _rivalry(a: Survivors, b: Survivors, bar: TensorLike, by_class: bool) -> tf.Tensor:
+    """Above 0 at `[image, i, j]` if `a[i]` and `b[j]` are rivals with an IoU above `bar`."""
+    overlap = iou(corners(a.boxes[:, :, None]), corners(b.boxes[:, None]))
+    if by_class:
+        # Floats stand in for masks, which LiteRT runs slowly: no IoU passes a bar of 2.
+        a_class, b_class = (2 * tf.cast(x.labels, tf.float32) for x in (a, b))
+        bar = tf.maximum(bar, tf.math.squared_difference(a_class[..., None], b_class[:, None]))
+    return tf.nn.relu(overlap - bar)
 
 
 def _greedy(scores: tf.Tensor, beats: tf.Tensor) -> tf.Tensor:
@@ -175,7 +188,7 @@ def _greedy(scores: tf.Tensor, beats: tf.Tensor) -> tf.Tensor:
     return tf.while_loop(lambda _, changed: changed, one_pass, (scores, tf.constant(True)))[0]
 
 
-def _best_of_both(kept: Survivors, tile: Survivors, keep: int) -> Survivors:
+def best_of_both(kept: Survivors, tile: Survivors, keep: int) -> Survivors:
     """Ties go to `kept`, so its padding stays the padding and no suppressed box gets in."""
     boxes, scores, labels = (tf.concat(pair, axis=1) for pair in zip(kept, tile, strict=True))
     scores, order = tf.math.top_k(scores, keep)
