@@ -138,3 +138,12 @@ def test_a_drawing_keeps_its_size_and_leaves_a_crowded_photo_visible():
     bottoms = (boxes[:, 2] * 900).round().astype(int)
     assert changed[bottoms, (boxes[:, 3] * 1400).round().astype(int)].all()
     assert (draw_detections(image, found.above(1), []) == image).all()
+
+
+def test_the_check_accepts_two_anchors_that_clip_to_one_box_in_either_order():
+    boxes = np.float32([[-9, -9, 1, 1], [0, 0, 10, 10]])
+    # Both survive. The export's rounding leads its trace to the second anchor, each time.
+    scores = np.float32([[0.9], [0.8999]])
+    outputs = {"boxes": [boxes.clip(0, 1)], "scores": [[0.8999] * 2], "labels": [[1, 1]]}
+    model = Runner(lambda _: outputs | {"count": [2]}, ["a"])
+    assert check(lambda _: (boxes, scores), model, [IMAGE], OPTIONS, FLOAT32, 0) == 2

@@ -116,7 +116,11 @@ def _lost(
 ) -> np.ndarray:
     """The source's detections that the export neither has, nor may have suppressed or cut off."""
     least = expected.found.scores - _allowed(expected.found.scores, tolerance)
-    near = _overlaps(expected, actual, options) > options.iou_threshold - tolerance.iou
+    traced, bar = _overlaps(expected, actual, options), options.iou_threshold - tolerance.iou
+    # Where several anchors clip to one box, the trace may have found another. Clipped boxes tell.
+    unsure = ~(expected.unique[:, None] & actual.unique) & (traced >= 0)
+    clipped = iou(expected.found.boxes[:, None], actual.found.boxes)
+    near = (traced > bar) | (unsure & (clipped > bar))
     explained = (near & actual.known & (actual.found.scores >= least[:, None])).any(axis=1)
     full = actual.found.count == options.max_detections
     cut = actual.found.scores[-1] if full else options.score_threshold
