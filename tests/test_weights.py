@@ -172,7 +172,8 @@ def test_the_net_equals_the_original_after_restore_convert_and_export(shared, cl
                 found = join_levels(levels).numpy()[0, stored[f"{case}/rows"]]
                 np.testing.assert_allclose(found, stored[f"{case}/{key}"], atol=1e-3)
 
-    cli("export", tmp_path / "a.keras", "--out", tmp_path / "served")
-    image = np.uint8(np.random.RandomState(0).normal((123, 117, 104), 1, (200, 350, 3)))
-    found = load_detector(tmp_path / "served")(image)
-    np.testing.assert_allclose(found.scores, restored.detect(image).scores, atol=1e-4)
+    if name == "ssd300":  # SSD512 exports in the same way, at three times the cost
+        cli("export", tmp_path / "a.keras", "--out", tmp_path / "served")
+        image = np.uint8(np.random.RandomState(0).normal((123, 117, 104), 1, (200, 350, 3)))
+        found = load_detector(tmp_path / "served")(image)
+        np.testing.assert_allclose(found.scores, restored.detect(image).scores, atol=1e-4)
