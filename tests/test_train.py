@@ -176,4 +176,6 @@ def test_every_op_of_the_training_step_has_a_gpu_kernel(shapes, preset):
     plan = planned({"freeze": 0}, net.recipe, 96, 300, pretrained=True, precision="float32")
     learner = Learner(net, plan, 100, tf.distribute.get_strategy())
     batches = Pipeline(shapes, net.img_shape, 2, augmentation="jitter").batches()
-    assert not lacking_gpu_kernels(learner.step_function(batches.element_spec))
+    step = learner.step_function(batches.element_spec)
+    assert not lacking_gpu_kernels(step)
+    assert "_XlaMustCompile" not in str(step.graph.as_graph_def())  # which would slow the start

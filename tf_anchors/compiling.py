@@ -45,6 +45,11 @@ def fused(function: Callable[..., _Result], *tensors: tf.Tensor, **options: Hash
     return (compiled(bound) if worth_compiling(tensors[0]) else bound)(*tensors)
 
 
+def with_open_batch(tensor: tf.Tensor) -> tf.Tensor:
+    """The same tensor, whose batch size the graph no longer knows. Ops then compile nothing."""
+    return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
+
+
 def stored(indices: tf.Tensor) -> tf.Tensor:
     """The same indices, which XLA must work out once and keep.
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_anchors.anchors.grid import AnchorGrid, image_sides
 from tf_anchors.anchors.levels import AnchorLevel
 from tf_anchors.anchors.ssd import ssd_feat_shapes_from_net
+from tf_anchors.compiling import can_compile, with_open_batch
 from tf_anchors.extras import check_backend
 from tf_anchors.graph import Size, TensorLike, as_tensor, op, shape_of
 from tf_anchors.matching.assignment import IGNORED, Assignment
@@ -272,6 +273,8 @@ class Detector(keras.Model):
         """
         boxes, labels = fit_steps.objects_of(y)
         grid = self.anchor_grid(shape_of(x)[1:3])
+        if isinstance(boxes, tf.Tensor) and can_compile():
+            boxes = with_open_batch(boxes)  # compiling takes seconds, and saves under 1% of a step
         assignment = self.matcher(grid, boxes, labels)
         targets = encode_targets(assignment, grid, boxes, scaling=self.scaling)
         if sample_weight is not None:
