@@ -16,6 +16,7 @@ from scenes import own_backbone, own_net, tiny_net
 from training_job import SETTINGS, job, normalised_job
 
 from tf_anchors import Dataset, Detector, Pipeline, TrainSettings, evaluate, load_model, train
+from tf_anchors.models.recipe import VGG_RECIPE
 from tf_anchors.training.learner import Learner
 from tf_anchors.training.runs import Run
 from tf_anchors.training.settings import planned
@@ -179,3 +180,12 @@ def test_every_op_of_the_training_step_has_a_gpu_kernel(shapes, preset):
     step = learner.step_function(batches.element_spec)
     assert not lacking_gpu_kernels(step)
     assert "_XlaMustCompile" not in str(step.graph.as_graph_def())  # which would slow the start
+
+
+def test_vggs_rate_grows_with_the_root_of_the_objects_between_its_bounds():
+    def rate(objects, pretrained=True):
+        options = {"pretrained": pretrained, "precision": "float32"}
+        return planned({}, VGG_RECIPE, 100, objects, **options).backbone_rate
+
+    assert [rate(n) for n in (1, 100, 400, 3600, 10**6)] == [0.05, 0.05, 0.1, 0.3, 0.3]
+    assert rate(400, pretrained=False) == 1

@@ -41,7 +41,7 @@ VGG_RECIPE = Recipe(
     learning_rate=1e-3,
     freeze=2,
     augmentation="jitter",
-    plain_share=0.5,
-    backbone_rates=(0.05, 0.15),
+    plain_share=0.7,
+    backbone_rates=(0.05, 0.3),
     optimizer="muon_head",
 )

@@ -17,7 +17,7 @@ CHOICES = {
 _POSITIVE = ("epochs", "batch_size", "learning_rate", "patience")
 _FEWEST_TO_HOLD_OUT = 50
 _LARGE_DATA = 1000
-_FEW_OBJECTS = 200
+_FEW_OBJECTS = 100
 
 
 @dataclass(frozen=True)
