@@ -108,20 +108,20 @@ def search_scene(
         anchors: `[N, 4]` or `[B, N, 4]`.
         lattice: If the anchors are a grid.
     """
-    one_image = boxes.shape.rank == 2
+    one_image, sound = boxes.shape.rank == 2, True
+    labels = one_label_each(boxes, labels)
+    if lattice is None:  # out here, a graph works out both only once for constant anchors
+        sound, anchors = ~anchors_in_pixels(anchors), check_anchors(anchors)
 
     def run(boxes: tf.Tensor, labels: tf.Tensor) -> tuple[_Result, Culprit]:
         if one_image:
             boxes, labels = boxes[None], labels[None]
-        scene, culprit = _scene_of(boxes, labels, anchors, lattice)
+        scene, culprit = _scene_of(boxes, labels, anchors, lattice, sound)
         result = search(scene)
         if one_image:
             result = tf.nest.map_structure(lambda field: tf.squeeze(field, 0), result)
         return result, culprit
 
-    labels = one_label_each(boxes, labels)
-    if lattice is None:
-        anchors = check_anchors(anchors)
     if can_compile(boxes.shape[:-2], anchors.shape):
         result, culprit = compiled(run)(*_in_few_sizes(boxes, labels))
     else:
@@ -131,16 +131,18 @@ def search_scene(
 
 
 def _scene_of(
-    boxes: tf.Tensor, labels: tf.Tensor, anchors: tf.Tensor, lattice: Lattice | None
+    boxes: tf.Tensor,
+    labels: tf.Tensor,
+    anchors: tf.Tensor,
+    lattice: Lattice | None,
+    sound: tf.Tensor | bool,
 ) -> tuple[Scene, Culprit]:
-    """An image with a bad value has no objects in the scene, so that a search is safe."""
+    """An image with a bad value, or without `sound` anchors, has no objects: a search is safe."""
     if not boxes.shape[1]:  # so that there is always an object to gather, as XLA needs
         boxes, labels = _padded(boxes, labels, 1)
     real, faults = inspect_objects(boxes, labels)
     culprit = Culprit.among(faults, boxes, labels)
-    valid = tf.reduce_all(tf.equal(faults, 0), axis=1)
-    if lattice is None:
-        valid &= ~anchors_in_pixels(anchors)
+    valid = tf.reduce_all(tf.equal(faults, 0), axis=1) & sound
     real &= valid[:, None]
     boxes, labels = tf.where(real[..., None], boxes, 0.0), tf.where(real, labels, 0)
     batch, per_image, _ = shape_of(boxes)
