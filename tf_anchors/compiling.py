@@ -50,12 +50,12 @@ def with_open_batch(tensor: tf.Tensor) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
 
 
-def stored(indices: tf.Tensor) -> tf.Tensor:
-    """The same indices, which XLA must work out once and keep.
+def stored(values: tf.Tensor) -> tf.Tensor:
+    """The same values, which XLA must work out once and keep.
 
-    It would otherwise repeat their arithmetic inside each gather that uses them, one element at a
-    time. It fuses nothing across a reduction, and this one changes no index from 0 up.
+    It would otherwise repeat their arithmetic inside each gather or broadcast that uses them, often
+    one element at a time. It fuses nothing across a reduction, and this one only adds zero.
     """
     if not under_xla():
-        return indices
-    return tf.reduce_max(tf.stack([indices, tf.zeros_like(indices)]), axis=0)
+        return values
+    return tf.reduce_sum(tf.stack([values, tf.zeros_like(values)]), axis=0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid
+from tf_anchors.compiling import stored
 from tf_anchors.graph import TensorLike, as_tensor
 
 TINY = 1e-30
@@ -41,6 +42,12 @@ def iou(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor]) -> tf.Tensor:
     overlap = height * width
     areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
     return overlap / tf.maximum(areas - overlap, TINY)
+
+
+def iou_table(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The `[..., M, N]` IoUs of `[..., M, 4]` boxes with `[..., N, 4]` boxes."""
+    rows = [tf.expand_dims(column, -1) for column in corners(a)]
+    return iou(rows, [tf.expand_dims(stored(column), -2) for column in corners(b)])
 
 
 def centre_distance(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor]) -> tf.Tensor:

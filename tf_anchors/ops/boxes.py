@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import tensorflow as tf
 
 from tf_anchors.graph import TensorLike, as_tensor, op, run_as_graph
-from tf_anchors.matching.geometry import TINY, as_boxes, centre_form, corners, iou
+from tf_anchors.matching.geometry import TINY, as_boxes, centre_form, corners, iou_table
 
 BoxFormat = Literal["yxyx", "xyxy", "xywh", "cxcywh"]
 
@@ -48,12 +48,7 @@ def pairwise_iou(a: TensorLike, b: TensorLike) -> tf.Tensor:
     >>> pairwise_iou([[0, 0, 1, 1]], [[0, 0, 1, 0.5], [2, 2, 3, 3]]).numpy().tolist()
     [[0.5, 0.0]]
     """
-    return run_as_graph(_pairwise_iou, as_boxes(a, "a"), as_boxes(b, "b"))
-
-
-def _pairwise_iou(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    rows = [tf.expand_dims(column, -1) for column in corners(a)]
-    return iou(rows, [tf.expand_dims(column, -2) for column in corners(b)])
+    return run_as_graph(iou_table, as_boxes(a, "a"), as_boxes(b, "b"))
 
 
 @op

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_anchors.compiling import stored
 from tf_anchors.graph import TensorLike, shape_of, under_xla
-from tf_anchors.matching.geometry import corners, iou
+from tf_anchors.matching.geometry import iou_table
 from tf_anchors.ops.ranking import take
 from tf_anchors.ops.scoring import (
     Candidates,
@@ -157,7 +158,7 @@ def suppress_in_tiles(
 def suppress_tile(tile: Survivors, threshold: TensorLike, *, by_class: bool) -> Survivors:
     """Zeroes the scores of those of `[B, T]` candidates, best first, that the others suppress."""
     # The sign keeps converters from storing `bar` in the model as a large constant.
-    rank = tf.range(shape_of(tile.scores)[1], dtype=tf.float32) * tf.sign(tile.scores)
+    rank = stored(tf.range(shape_of(tile.scores)[1], dtype=tf.float32) * tf.sign(tile.scores))
     # Only a better candidate suppresses: for any other the bar is 2 or more.
     bar = tf.maximum(2 * (rank + 1)[..., None] - 2 * rank[:, None], threshold)
     return tile._replace(scores=_greedy(tile.scores, _rivalry(tile, tile, bar, by_class)))
@@ -165,7 +166,7 @@ def suppress_tile(tile: Survivors, threshold: TensorLike, *, by_class: bool) -> 
 
 def _rivalry(a: Survivors, b: Survivors, bar: TensorLike, by_class: bool) -> tf.Tensor:
     """Above 0 at `[image, i, j]` if `a[i]` and `b[j]` are rivals with an IoU above `bar`."""
-    overlap = iou(corners(a.boxes[:, :, None]), corners(b.boxes[:, None]))
+    overlap = iou_table(a.boxes, b.boxes)
     if by_class:
         # Floats stand in for masks, which LiteRT runs slowly: no IoU passes a bar of 2.
         a_class, b_class = (2 * tf.cast(x.labels, tf.float32) for x in (a, b))
