@@ -130,8 +130,7 @@ def suppress_in_tiles(
         tile = Survivors(boxes, scores, candidates.labels)
 
         def clear_of_kept() -> tf.Tensor:
-            beaten = tf.reduce_max(_rivalry(kept, tile, threshold, by_class), axis=1) > 0
-            return tf.where(beaten, 0.0, scores)
+            return _unbeaten(scores, kept.scores, _rivalry(kept, tile, threshold, by_class))
 
         # The first round can skip that, but tf2onnx converts such a branch only once a process.
         if under_xla():
@@ -182,11 +181,16 @@ def _greedy(scores: tf.Tensor, beats: tf.Tensor) -> tf.Tensor:
     """
 
     def one_pass(alive: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        beaten = tf.matmul(tf.sign(alive)[:, None], beats)[:, 0] > 0
-        left = tf.ensure_shape(tf.where(beaten, 0.0, scores), scores.shape)
+        left = tf.ensure_shape(_unbeaten(scores, alive, beats), scores.shape)
         return left, tf.reduce_max(tf.abs(left - alive)) > 0
 
     return tf.while_loop(lambda _, changed: changed, one_pass, (scores, tf.constant(True)))[0]
+
+
+def _unbeaten(scores: tf.Tensor, rivals: tf.Tensor, beats: tf.Tensor) -> tf.Tensor:
+    """Zeroes the `[B, T]` scores that one of the rivals with a `[B, R]` score above 0 `beats`."""
+    # Under XLA a product takes a third of the time of a maximum over the rivals.
+    return tf.where(tf.matmul(tf.sign(rivals)[:, None], beats)[:, 0] > 0, 0.0, scores)
 
 
 def best_of_both(kept: Survivors, tile: Survivors, keep: int) -> Survivors:
