@@ -58,6 +58,10 @@ def _by_bisection(keys: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         return bit // 2, tf.where(enough, cut + bit, cut), tf.where(enough, found, reaching)
 
     start = tf.constant(2**30), tf.zeros_like(counts), tally(keys >= 0)
-    _, cut, _ = tf.while_loop(too_many, raise_cut, start)
-    above, tied = keys > cut, tf.equal(keys, cut)
-    return above | (tied & (tf.cumsum(tf.cast(tied, tf.float32), 1) <= wanted - tally(above)))
+    _, cut, reaching = tf.while_loop(too_many, raise_cut, start)
+
+    def break_ties() -> tf.Tensor:
+        above, tied = keys > cut, tf.equal(keys, cut)
+        return above | (tied & (tf.cumsum(tf.cast(tied, tf.float32), 1) <= wanted - tally(above)))
+
+    return tf.cond(tf.reduce_any(reaching > wanted), break_ties, lambda: keys >= cut)
