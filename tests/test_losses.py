@@ -1,4 +1,6 @@
+import itertools
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -327,3 +329,32 @@ def test_the_losses_of_two_replicas_add_up_to_those_of_one_device():
     tests = Path(__file__).parent
     paths = {"PYTHONPATH": os.pathsep.join(map(str, [tests, tests.parent]))}
     subprocess.run([sys.executable, "-c", TWO_REPLICAS], env=os.environ | paths, check=True)
+
+
+@pytest.mark.slow
+def test_under_xla_the_focal_gradient_is_the_only_table_of_all_classes():
+    logits, _, labels, _ = map(tf.constant, problem(0, batch=8, anchors=4000, classes=40))
+
+    @tf.function(jit_compile=True)
+    def run(logits, labels):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            loss = focal_loss(logits, labels)
+        return loss, tape.gradient(loss, logits)
+
+    program = run.experimental_get_compiler_ir(logits, labels)("optimized_hlo").split("ENTRY")[1]
+    assert len(re.findall(r"= f32\[(?:8,4000|32000),40\]\S* fusion", program)) == 1
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 2])
+def test_each_focal_gradient_equals_the_oracles_slope(gamma):
+    for logit, label in itertools.product([-12.0, -4.6, 0.3, 5.0, 30.0], [0, 1]):
+        logits = tf.constant([[logit]])
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            loss = focal_loss(logits, [label], gamma=gamma)
+        ahead, behind = (
+            reference.focal_loss([[logit + step]], [label], gamma=gamma) for step in (1e-4, -1e-4)
+        )
+        slope = pytest.approx((ahead - behind) / 2e-4, rel=1e-3, abs=1e-9)
+        assert tape.gradient(loss, logits).numpy().item() == slope

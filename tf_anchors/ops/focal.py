@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_anchors.compiling import fused
 from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph, shape_of
+from tf_anchors.matching.geometry import TINY
 from tf_anchors.ops.heads import as_labels, check_labels, count_positives, is_per_level, join_levels
 from tf_anchors.ops.replicas import count_over_replicas
 
@@ -92,8 +93,10 @@ def _total(
     logits: tf.Tensor, labels: tf.Tensor, quality: tf.Tensor, *, alpha: float | None, gamma: float
 ) -> tf.Tensor:
     weight, target = _weights_and_targets(logits, labels, quality, alpha)
-    score, entropy = _score_and_entropy(logits, target)
-    by_anchor = tf.reduce_sum(weight * _power(score - target, gamma) * entropy, axis=-1)
+    odds = tf.exp(tf.minimum(logits, _CERTAIN))
+    entropy = tf.maximum(tf.math.log1p(odds), logits) - target * logits
+    miss = odds / (1 + odds) - target
+    by_anchor = tf.reduce_sum(weight * _power(miss, gamma) * entropy, axis=-1)
     counted = (labels >= 0) | tf.math.is_nan(by_anchor)  # a NaN logit shows even where ignored
     return tf.reduce_sum(tf.where(counted, by_anchor, 0.0))
 
@@ -108,12 +111,20 @@ def _gradient(
     gamma: float,
 ) -> tf.Tensor:
     """The product rule. The entropy's slope is the miss, and the score's `score * (1 - score)`."""
+    # XLA would store a `[B, N, C]` table for each value that this shares with `_total`. In another
+    # shape it shares none, and is one pass.
+    shape = shape_of(logits)
+    logits = tf.reshape(logits, [-1, shape[-1]])
+    labels, quality = tf.reshape(labels, [-1]), tf.reshape(quality, [-1])
     weight, target = _weights_and_targets(logits, labels, quality, alpha)
-    score, entropy = _score_and_entropy(logits, target)
+    score = tf.sigmoid(logits)
     miss = score - target
+    # This form is coarse only for scores near 0 or 1, where their slope cancels it.
+    entropy = -tf.math.log(tf.maximum(1 - score, TINY)) - target * logits
     focus_slope = gamma * miss * _power(miss, gamma - 2) * score * (1 - score)
     slope = _power(miss, gamma) * miss + focus_slope * entropy
-    return (upstream * tf.cast(labels >= 0, tf.float32))[..., None] * weight * slope
+    counted = upstream * tf.cast(labels >= 0, tf.float32)
+    return tf.reshape(counted[:, None] * weight * slope, shape)
 
 
 # XLA's vectorised sums on a CPU take arithmetic only, so what follows uses no `tf.where`.
@@ -126,13 +137,6 @@ def _weights_and_targets(
     own = tf.nn.relu(1 - tf.abs(tf.cast(labels, tf.float32)[..., None] - classes))  # one-hot
     weight = 1.0 if alpha is None else (1 - alpha) + (2 * alpha - 1) * own
     return weight, own * quality[..., None]
-
-
-def _score_and_entropy(logits: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The sigmoid and its cross-entropy, in forms that cannot overflow."""
-    odds = tf.exp(tf.minimum(logits, _CERTAIN))
-    softplus = tf.maximum(tf.math.log1p(odds), logits)
-    return odds / (1 + odds), softplus - target * logits
 
 
 def _power(miss: tf.Tensor, exponent: float) -> tf.Tensor | float:
