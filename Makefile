@@ -6,7 +6,7 @@ demo: .venv/.demo
 	.venv/bin/tf-anchors demo --train runs/demo
 
 test: .venv/.dev
-	.venv/bin/pytest -n 2
+	.venv/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
