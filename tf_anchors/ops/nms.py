@@ -124,9 +124,8 @@ class Suppression:
         def suppress(best: Candidates) -> Survivors:
             tile = Survivors(*decode(best), best.labels)
             tile = suppress_tile(tile, overlap, by_class=not self.scoring.class_agnostic)
-            return best_of_both(
-                Survivors.none(shape_of(tile.scores)[0], self.keep), tile, self.keep
-            )
+            nothing = Survivors.none(shape_of(tile.scores)[0], self.keep)
+            return best_of_both(nothing, tile, self.keep)
 
         missing = enough_candidates(self.keep) - tf.shape(best.scores)[1]
         return compiled(suppress)(Candidates(*(tf.pad(x, [[0, 0], [0, missing]]) for x in best)))
