@@ -24,6 +24,7 @@ from tf_anchors import (
     sample_targets,
 )
 from tf_anchors.matching.assignment import INVALID
+from tf_anchors.matching.windows import Windows
 from tf_anchors.ops.sampling import random_ranks
 
 slow = pytest.mark.slow
@@ -368,3 +369,11 @@ def test_every_op_has_a_gpu_kernel(compiled):
     specs = tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, None], tf.int32)
     traced = tf.function(everything, jit_compile=compiled).get_concrete_function(*specs)
     assert not lacking_gpu_kernels(traced)
+
+
+def test_each_cell_of_a_huge_window_has_its_own_anchor():
+    side, pitch = 4400, 4500  # under the limit of 20 million anchors
+    windows = Windows(*(tf.constant([x]) for x in (0, 0, side, pitch, 1, 0, side**2)))
+    cells = np.arange(side**2 - 2 * side, side**2, dtype=np.int32)
+    _, anchors = windows.pairs(tf.zeros_like(cells), tf.constant(cells))
+    np.testing.assert_array_equal(anchors, cells // side * pitch + cells % side)

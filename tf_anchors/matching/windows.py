@@ -64,8 +64,8 @@ class Windows(NamedTuple):
         """The box's row and the anchor for some numbered cells, given the windows they lie in."""
         own = Windows(*tf.unstack(tf.gather(tf.stack(self, axis=1), window), len(self), axis=1))
         place = cell - own.start
-        # Floats are divided many at a time, and ints one by one. This is exact for 2**21 cells.
-        rows_before = (tf.cast(place, tf.float32) + 0.5) / tf.cast(own.columns, tf.float32)
+        # Floats are divided many at a time, and ints one by one. Float64 is exact for any int32.
+        rows_before = (tf.cast(place, tf.float64) + 0.5) / tf.cast(own.columns, tf.float64)
         down = tf.cast(rows_before, tf.int32)
         across = place - down * own.columns
         return own.row, own.corner + down * own.row_pitch + across * own.column_pitch
