@@ -46,7 +46,7 @@ def fused(function: Callable[..., _Result], *tensors: tf.Tensor, **options: Hash
 
 
 def with_open_batch(tensor: tf.Tensor) -> tf.Tensor:
-    """The same tensor, whose batch size the graph no longer knows. Ops then compile nothing."""
+    """The same tensor with an unknown batch size, on which ops compile nothing."""
     return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_anchors.anchors.grid import AnchorGrid
-from tf_anchors.graph import TensorLike, as_tensor, op, require, run_as_graph
+from tf_anchors.graph import Size, TensorLike, as_tensor, op, require, run_as_graph
 from tf_anchors.matching.assignment import IGNORED
 from tf_anchors.matching.geometry import as_boxes, corners
 
@@ -136,6 +136,24 @@ def as_objects(boxes: TensorLike, labels: TensorLike) -> tuple[tf.Tensor, tf.Ten
             "Give [M, 4] and [M], or [B, M, 4] and [B, M]."
         )
     return boxes, labels
+
+
+def padded_objects(
+    boxes: tf.Tensor, labels: tf.Tensor, rooms: list[int]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Pads the objects to the first of these rising numbers that holds them.
+
+    XLA compiles once for each number that it meets.
+    """
+    count = tf.shape(labels)[-1]
+    spare = tf.reduce_min(tf.where(count <= rooms, rooms, rooms[-1])) - count
+    return with_padding(boxes, labels, spare)
+
+
+def with_padding(boxes: tf.Tensor, labels: tf.Tensor, slots: Size) -> tuple[tf.Tensor, tf.Tensor]:
+    """The objects, and that many empty slots after each image's."""
+    more = [[0, 0]] * (boxes.shape.rank - 2) + [[0, slots]]
+    return tf.pad(boxes, [*more, [0, 0]]), tf.pad(labels, more)
 
 
 def as_anchors(anchors: AnchorGrid | TensorLike) -> tf.Tensor:

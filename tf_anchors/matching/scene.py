@@ -17,6 +17,8 @@ from tf_anchors.matching.inputs import (
     check_anchors,
     inspect_objects,
     one_label_each,
+    padded_objects,
+    with_padding,
 )
 from tf_anchors.matching.merit import Merit
 
@@ -123,7 +125,9 @@ def search_scene(
         return result, culprit
 
     if can_compile(boxes.shape[:-2], anchors.shape):
-        result, culprit = compiled(run)(*_in_few_sizes(boxes, labels))
+        if boxes.shape[-2] is None:
+            boxes, labels = padded_objects(boxes, labels, _SLOTS)
+        result, culprit = compiled(run)(boxes, labels)
     else:
         result, culprit = run(boxes, labels)
     with tf.control_dependencies([culprit.checked()]):
@@ -139,7 +143,7 @@ def _scene_of(
 ) -> tuple[Scene, Culprit]:
     """An image with a bad value, or without `sound` anchors, has no objects: a search is safe."""
     if not boxes.shape[1]:  # so that there is always an object to gather, as XLA needs
-        boxes, labels = _padded(boxes, labels, 1)
+        boxes, labels = with_padding(boxes, labels, 1)
     real, faults = inspect_objects(boxes, labels)
     culprit = Culprit.among(faults, boxes, labels)
     valid = tf.reduce_all(tf.equal(faults, 0), axis=1) & sound
@@ -148,16 +152,3 @@ def _scene_of(
     batch, per_image, _ = shape_of(boxes)
     sizes = batch, per_image, shape_of(anchors)[-2]
     return Scene(boxes, labels, valid, anchors, corners(anchors), sizes, lattice), culprit
-
-
-def _in_few_sizes(boxes: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Pads an open number of objects, so that one compilation serves nearly any."""
-    count = shape_of(boxes)[-2]
-    if isinstance(count, int):
-        return boxes, labels
-    return _padded(boxes, labels, tf.reduce_min(tf.where(count <= _SLOTS, _SLOTS, 2**30)) - count)
-
-
-def _padded(boxes: tf.Tensor, labels: tf.Tensor, slots: Size) -> tuple[tf.Tensor, tf.Tensor]:
-    more = [[0, 0]] * (boxes.shape.rank - 2) + [[0, slots]]
-    return tf.pad(boxes, [*more, [0, 0]]), tf.pad(labels, more)

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_anchors.graph import op, require
-from tf_anchors.matching.inputs import check_objects
+from tf_anchors.matching.inputs import check_objects, padded_objects
 
 _ROOM_FOR_OBJECTS = [16 * 4**k for k in range(10)]  # one compilation for each that a run needs
 
@@ -50,11 +50,7 @@ def _guard(step: Callable[..., Any], classes: int, pad: bool) -> Callable[..., A
         with tf.control_dependencies([labels]):  # so that a bad batch does not reach BatchNorm
             x = tf.identity(x)
         if pad:
-            count = tf.shape(labels)[1]
-            room = tf.constant(_ROOM_FOR_OBJECTS)
-            spare = tf.reduce_min(tf.where(room >= count, room, room[-1])) - count
-            boxes = tf.pad(boxes, [[0, 0], [0, spare], [0, 0]])
-            labels = tf.pad(labels, [[0, 0], [0, spare]])
+            boxes, labels = padded_objects(boxes, labels, _ROOM_FOR_OBJECTS)
         y = {**y, "boxes": boxes, "labels": labels} if isinstance(y, Mapping) else (boxes, labels)
         logs = step(keras.utils.pack_x_y_sample_weight(x, y, weights))
         if "loss" not in logs:
